@@ -1,0 +1,1 @@
+"""Sekisho: the model decides, code enforces."""

@@ -1,0 +1,158 @@
+"""Crossing between blocking and async code, so that everything else is written once, as async."""
+
+import asyncio
+import atexit
+import contextlib
+import contextvars
+import inspect
+import os
+import queue
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+E = TypeVar("E")
+
+IDLE_SECONDS = 30
+
+
+class _Threads:
+    """Daemon threads, started as they are needed.
+
+    The standard pool is small, and is joined at exit: a few hung tools would starve every run and keep the process
+    alive.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], Callable[[], None]]] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    def submit(self, job: Callable[[], Callable[[], None]]) -> None:
+        """Run `job`, then the report that it returns."""
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._work, name="sekisho-worker", daemon=True).start()
+        self._jobs.put(job)
+
+    def _work(self) -> None:
+        while True:
+            try:
+                report = self._jobs.get(timeout=IDLE_SECONDS)()
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+            else:
+                # Idle before reporting, so that the caller's next job finds this thread instead of starting one.
+                self._idle.release()
+                report()
+                del report
+
+
+class _Background:
+    """The event loop behind every blocking call. It lives on, so that connections are reused."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.thread: threading.Thread | None = None
+
+    def loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                self.thread = threading.Thread(target=self._loop.run_forever, name="sekisho-loop", daemon=True)
+                self.thread.start()
+            return self._loop
+
+    def close(self) -> None:
+        if self._loop is not None:
+            with contextlib.suppress(TimeoutError):
+                asyncio.run_coroutine_threadsafe(self._loop.shutdown_asyncgens(), self._loop).result(2)
+
+
+_threads, _background = _Threads(), _Background()
+atexit.register(_background.close)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_threads.reset)
+    os.register_at_fork(after_in_child=_background.reset)
+
+
+async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call a blocking function off the event loop. Cancelling stops the wait, not the function."""
+    loop = asyncio.get_running_loop()
+    done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+    context = contextvars.copy_context()
+
+    def job() -> Callable[[], None]:
+        outcome: tuple[Any, BaseException | None]
+        try:
+            outcome = context.run(function, *args, **kwargs), None
+        except BaseException as error:
+            outcome = None, error
+
+        def report() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                loop.call_soon_threadsafe(lambda: done.done() or done.set_result(outcome))
+
+        return report
+
+    _threads.submit(job)
+    value, error = await done
+    if error is not None:
+        raise error
+    return value  # type: ignore[no-any-return]
+
+
+async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function, sync or async, without blocking the event loop."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    value = await in_thread(function, *args, **kwargs)
+    return await value if inspect.isawaitable(value) else value
+
+
+def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine to its end from blocking code, inside a running event loop too.
+
+    Ctrl-C cancels the coroutine and waits for it to clean up; a second Ctrl-C stops the wait.
+    """
+    if threading.current_thread() is _background.thread:
+        with ThreadPoolExecutor(1) as pool:  # The background loop cannot wait for itself.
+            return pool.submit(contextvars.copy_context().run, asyncio.run, coroutine).result()
+    loop = _background.loop()
+    ended: Future[asyncio.Task[T]] = Future()
+    tasks: list[asyncio.Task[T]] = []
+
+    def start() -> None:
+        tasks.append(loop.create_task(coroutine))
+        tasks[0].add_done_callback(ended.set_result)
+
+    loop.call_soon_threadsafe(start)
+    try:
+        task = ended.result()
+    except BaseException:
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        ended.result()
+        raise
+    return task.result()
+
+
+async def events_of(work: Callable[[Callable[[E], None]], Awaitable[T]]) -> AsyncIterator[E | T]:
+    """Yield what `work` reports to its callback, then what it returns. Closing the iterator cancels the work."""
+    reported: asyncio.Queue[E | asyncio.Future[T]] = asyncio.Queue()
+    task = asyncio.ensure_future(work(reported.put_nowait))
+    task.add_done_callback(reported.put_nowait)
+    try:
+        while not isinstance(event := await reported.get(), asyncio.Future):
+            yield event
+        yield task.result()
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

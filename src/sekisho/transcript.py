@@ -1,0 +1,343 @@
+"""The entries of a transcript: typed, immutable, and the only state that a run has.
+
+A thread is one append-only list of these, holding its runs one after another and every call, workflow step and
+sub-agent inside them. Journals store entries as JSON, so a class's name and fields are part of the stored format.
+"""
+
+import mimetypes
+import os
+import secrets
+import string
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import msgspec
+
+Effect = Literal["read", "write", "workflow"]
+Label = Literal["untrusted", "private"]
+Status = Literal["done", "terminated", "paused", "exhausted"]
+Stop = Literal["done", "length", "refusal", "filtered", "malformed", "paused", "error"]
+ToolChoice = Literal["auto", "required", "none"]
+
+_IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
+_ID_CHARACTERS = string.ascii_letters + string.digits
+
+
+def new_id(length: int = 9) -> str:
+    """A random id. Nine letters and digits is the one shape of call id that every provider accepts."""
+    return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in secrets.token_bytes(length))
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, dict=True):
+    """An immutable value. Since it never changes, what is derived from it can be kept in its `__dict__`."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return msgspec.structs.replace(self, **changes)
+
+
+class File(Record, frozen=True):
+    """A file that travels with a prompt or a result. Models are shown the images."""
+
+    name: str
+    data: bytes
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Self:
+        return cls(Path(path).name, Path(path).read_bytes())
+
+    @property
+    def media_type(self) -> str:
+        if self.name.lower().endswith(".webp"):  # Unknown to mimetypes before Python 3.13.
+            return "image/webp"
+        media_type, compression = mimetypes.guess_type(self.name)
+        return media_type if media_type and not compression else "application/octet-stream"
+
+    @property
+    def is_image(self) -> bool:
+        return self.media_type in _IMAGE_TYPES
+
+    def __repr__(self) -> str:
+        return f"File({self.name!r}, {len(self.data)} bytes)"
+
+
+class Usage(Record, frozen=True):
+    """What model calls consumed, counted alike for every provider.
+
+    `input_tokens` includes `cached_tokens` and `cache_write_tokens`; `output_tokens` includes `reasoning_tokens`.
+    `usd` is None where a price is unknown.
+    """
+
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    usd: float | None = None
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        prices = [usage.usd for usage in (self, other) if usage.requests or usage.usd is not None]
+        return Usage(
+            self.requests + other.requests,
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+            sum(price or 0.0 for price in prices) if prices and None not in prices else None,
+        )
+
+
+class Call(Record, frozen=True):
+    """A call of a tool. Hooks get `args` validated into the tool's own types; the transcript holds them as JSON.
+
+    `malformed` is the model's text for arguments that were no JSON object. Such a call never runs.
+    """
+
+    id: str
+    name: str
+    args: dict[str, Any] = {}
+    malformed: str | None = None
+
+    def with_args(self, **changes: Any) -> "Call":
+        """A copy with some arguments changed, for `before_tool` to return."""
+        return self.replace(args={**self.args, **changes})
+
+
+class Pending(Record, frozen=True):
+    """A call that waits for a decision: may it run (`approval`), or did it take effect (`uncertain`)?"""
+
+    call: Call
+    reason: str
+    kind: Literal["approval", "uncertain"]
+
+
+class ToolSpec(Record, frozen=True):
+    """A tool as a model is shown it. `language` marks a tool whose one argument is source code."""
+
+    name: str
+    description: str
+    schema: dict[str, Any]
+    language: str | None = None
+
+
+class OutputSpec(Record, frozen=True):
+    """The JSON Schema of an answer. Its root is an object."""
+
+    name: str
+    schema: dict[str, Any]
+
+
+class Entry(Record, frozen=True, kw_only=True, tag=True):
+    """One line of a transcript. `parent` is the id of the call inside which it happened, or "" at the top."""
+
+    parent: str = ""
+    time: float = 0.0
+
+
+class System(Entry, frozen=True):
+    """A system message, for those who call a model directly. An agent sends its instructions instead."""
+
+    text: str
+
+
+class User(Entry, frozen=True):
+    """A prompt."""
+
+    text: str
+    files: tuple[File, ...] = ()
+
+
+class Feedback(Entry, frozen=True):
+    """The runtime speaking to the model, such as why an answer was sent back. Models get it as user text."""
+
+    text: str
+
+
+class Reply(Entry, frozen=True):
+    """A model's turn. Only one whose `stop` is "done" has its calls run; `error` explains any other ending.
+
+    `raw` is JSON that belongs to the adapter named by `provider`: what it must send back, such as signed reasoning.
+    """
+
+    text: str = ""
+    calls: tuple[Call, ...] = ()
+    reasoning: str = ""
+    stop: Stop = "done"
+    error: str = ""
+    usage: Usage = Usage()
+    model: str = ""
+    provider: str = ""
+    raw: Any = None
+
+
+class ToolResult(Entry, frozen=True):
+    """The one result of a call. The model sees `text` and the images among `files`.
+
+    | status | meaning |
+    |---|---|
+    | ok | The tool returned |
+    | withheld | The tool returned, but a hook kept its result back |
+    | error | The call was invalid, or the tool failed |
+    | denied | A rule or a person refused the call |
+    | cancelled | The run ended or moved on first |
+    | uncertain | A write started, and nobody has said whether it took effect |
+
+    `whole` is the text before the size cap cut it, `is_json` says that the text is the returned value as JSON, and
+    `value` is that value where the text is only a rendering of it. `filtered` says that a hook replaced the value.
+    """
+
+    call_id: str
+    text: str
+    name: str = ""
+    status: Literal["ok", "withheld", "error", "denied", "cancelled", "uncertain"] = "ok"
+    files: tuple[File, ...] = ()
+    labels: tuple[Label, ...] = ()
+    evaluation: str = ""
+    whole: str = ""
+    is_json: bool = False
+    value: Any = None
+    filtered: bool = False
+
+
+Message = System | User | Feedback | Reply | ToolResult
+
+
+class Started(Entry, frozen=True):
+    """A run begins or, under a `parent`, a sub-agent does. `state` is laid over what the thread holds."""
+
+    run_id: str
+    agent: str
+    state: dict[str, Any] = {}
+    state_type: str = ""
+    output: OutputSpec | None = None
+
+
+class Resumed(Entry, frozen=True):
+    """A run goes on after a pause, a cancellation or a crash."""
+
+
+class Requested(Entry, frozen=True):
+    """A request to a model, stored as its difference from the one before it under the same `parent`.
+
+    Its messages are the first `keep` of that request, then `add`, where a number is a position in the thread's
+    transcript. `instructions` and `tools` are None where unchanged, and a tool is given by name alone where its
+    definition already stands in the transcript. `reserved` is the spend set aside for the reply.
+    """
+
+    model: str
+    keep: int = 0
+    add: tuple[int | Message, ...] = ()
+    instructions: str | None = None
+    tools: tuple[str | ToolSpec, ...] | None = None
+    notes: tuple[str, ...] = ()
+    typed: bool = False
+    tool_choice: ToolChoice = "auto"
+    max_tokens: int | None = None
+    disabled: tuple[str, ...] = ()
+    reserved: Usage | None = None
+
+
+class Failed(Entry, frozen=True):
+    """A request got an error instead of a reply. `too_long` is its estimated tokens, where its size was the cause."""
+
+    error: str
+    too_long: int = 0
+
+
+class Verdict(Entry, frozen=True):
+    """A call or an answer was held or refused, by the rules that `by` names."""
+
+    kind: Literal["approval", "uncertain", "deny", "terminate"]
+    reason: str
+    by: tuple[str, ...] = ()
+    call: Call | None = None
+
+
+class Decision(Entry, frozen=True):
+    """The answer to a pending call: it is approved or, if it was uncertain, it took effect."""
+
+    call_id: str
+    answer: bool
+
+
+class Called(Entry, frozen=True):
+    """A call passed `guards` and is about to start, with these arguments. For a write, this is durable first."""
+
+    call: Call
+    effect: Effect
+    guards: tuple[str, ...] = ()
+
+
+class Suspended(Entry, frozen=True):
+    """A tool stopped at a pause inside it, and will be entered again."""
+
+    call_id: str
+
+
+class StateChange(Entry, frozen=True):
+    """A change to the state of the agent under `parent`, made by the call or hook that `by` names."""
+
+    changes: dict[str, Any]
+    removed: tuple[str, ...] = ()
+    by: str = ""
+
+
+class Disabled(Entry, frozen=True):
+    """A tool is off for the rest of the run."""
+
+    name: str
+
+
+class Revised(Entry, frozen=True):
+    """From here on, models see other text for the message at this position of the thread's transcript."""
+
+    position: int
+    text: str
+
+
+class Summary(Entry, frozen=True):
+    """Text that stands for the conversation up to and including the message at this position."""
+
+    text: str
+    through: int
+
+
+class Finished(Entry, frozen=True):
+    """A run or sub-agent stops. One that is paused, cancelled or failed can be resumed."""
+
+    status: Literal["done", "terminated", "paused", "exhausted", "cancelled", "failed"]
+    reason: str = ""
+    output: Any = None
+    pending: tuple[Pending, ...] = ()
+
+
+AnyEntry = (
+    Message
+    | Started
+    | Resumed
+    | Requested
+    | Failed
+    | Verdict
+    | Decision
+    | Called
+    | Suspended
+    | StateChange
+    | Disabled
+    | Revised
+    | Summary
+    | Finished
+)
+
+
+class Delta(Record, frozen=True):
+    """A piece of a reply as it streams. It is an event only: the transcript gets the whole `Reply`."""
+
+    text: str
+    kind: Literal["text", "reasoning"] = "text"
+    parent: str = ""
