@@ -1,0 +1,94 @@
+"""What a tool, guard, hook or view policy can see of its run, and do to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Generic, NoReturn
+
+from typing_extensions import TypeVar
+
+from sekisho.transcript import Call, Entry, Label, Usage
+
+if TYPE_CHECKING:
+    from sekisho.tools.contract import ToolLike
+
+State = TypeVar("State", default=Any)
+
+
+class Context(ABC, Generic[State]):
+    """Ask for one with a parameter of this type. Models never see that parameter."""
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def state(self) -> State:
+        """A private copy of the state. What a tool or hook changes in it is recorded when it returns."""
+
+    @property
+    @abstractmethod
+    def calls(self) -> Sequence[Call]:
+        """The calls completed so far in this thread, by any route, oldest first."""
+
+    @abstractmethod
+    def result_of(self, call: Call) -> Any:
+        """What one of `calls` returned, as JSON data or text; None where it was withheld."""
+
+    @property
+    @abstractmethod
+    def labels(self) -> frozenset[Label]:
+        """The kinds of content that may have influenced what is being decided."""
+
+    @property
+    @abstractmethod
+    def usage(self) -> Usage:
+        """What the run has consumed, with its sub-agents."""
+
+    @property
+    @abstractmethod
+    def transcript(self) -> Sequence[Entry]:
+        """The whole thread so far."""
+
+    @property
+    @abstractmethod
+    def run_id(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def conversation(self) -> str:
+        """Names this agent's own conversation: the same in every turn of a thread, and new for each sub-agent."""
+
+    @property
+    @abstractmethod
+    def idempotency_key(self) -> str:
+        """Unique to this call, and the same each time that it is attempted."""
+
+    @abstractmethod
+    def disable_tool(self, name: str) -> None:
+        """Hide a tool and refuse calls of it: for this step in `before_prompt`, elsewhere for the rest of the run."""
+
+    @abstractmethod
+    def deny(self, reason: str) -> NoReturn:
+        """Refuse this call, result, change or answer. The model is told why, and goes on."""
+
+    @abstractmethod
+    def require_approval(self, reason: str) -> None:
+        """Let this call run only once a person has approved its arguments.
+
+        In a guard this returns, so that the checks after it still apply. In a tool it returns only if approved.
+        """
+
+    @abstractmethod
+    def terminate(self, reason: str) -> NoReturn:
+        """End the run, with all its sub-agents. Nothing more starts."""
+
+    @abstractmethod
+    async def call(self, tool: "ToolLike | str", /, **args: Any) -> Any:
+        """Call a tool through the gate, and return its result or raise `ToolError`.
+
+        After a pause or a crash the calling tool starts again from the top, and its finished calls are answered from
+        the transcript.
+        """
+
+    @abstractmethod
+    def compensate(self, tool: "ToolLike | str", /, **args: Any) -> None:
+        """Name the call that undoes the step just made. If this tool then fails, such calls run, newest first."""
