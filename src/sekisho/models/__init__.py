@@ -1,14 +1,53 @@
 """Models, usable with or without an agent."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from sekisho.models.base import Model, Request
-from sekisho.models.errors import ContentFilterError, ContextLengthError, ModelError
+from sekisho.models.errors import (
+    AuthenticationError,
+    ContentFilterError,
+    ContextLengthError,
+    ModelError,
+    QuotaError,
+    RateLimitError,
+    UnavailableError,
+)
+from sekisho.models.names import resolve
+
+if TYPE_CHECKING:
+    from sekisho.models.fallback import Fallback
+    from sekisho.models.local import Local
+    from sekisho.models.prices import Prices
+    from sekisho.models.providers import OpenAIChat
+
+_LOADED_ON_USE = {
+    "Fallback": "fallback",
+    "Local": "local",
+    "OpenAIChat": "providers",
+    "Prices": "prices",
+}
 
 
-def resolve(model: str | Model) -> Model:
-    """The model that a string such as "openai:gpt-5" names."""
-    if isinstance(model, Model):
-        return model
-    raise ModelError(f"Unknown model {model!r}.")
+def __getattr__(name: str) -> Any:
+    if name not in _LOADED_ON_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LOADED_ON_USE[name]}"), name)
 
 
-__all__ = ["ContentFilterError", "ContextLengthError", "Model", "ModelError", "Request", "resolve"]
+__all__ = [
+    "AuthenticationError",
+    "ContentFilterError",
+    "ContextLengthError",
+    "Fallback",
+    "Local",
+    "Model",
+    "ModelError",
+    "OpenAIChat",
+    "Prices",
+    "QuotaError",
+    "RateLimitError",
+    "Request",
+    "UnavailableError",
+    "resolve",
+]

@@ -1,10 +1,36 @@
-"""The ways a model call fails."""
+"""The ways a model call fails, and how a provider's error body says which one it is."""
+
+import re
+from typing import Any
 
 from sekisho.errors import SekishoError
 
+MAX_MESSAGE_CHARACTERS = 2000
+
 
 class ModelError(SekishoError):
-    """A model gave no reply."""
+    """A model gave no reply. `status` is the HTTP status and `code` the provider's own, where there is one."""
+
+    def __init__(self, message: str = "", *, status: int | None = None, code: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+class AuthenticationError(ModelError):
+    """The key is missing, wrong, or not allowed to do this."""
+
+
+class QuotaError(ModelError):
+    """The account has no credit left. Waiting will not help."""
+
+
+class RateLimitError(ModelError):
+    """The provider kept asking for fewer requests."""
+
+
+class UnavailableError(ModelError):
+    """The server could not be reached, kept failing, fell silent or broke off its reply."""
 
 
 class ContextLengthError(ModelError):
@@ -13,3 +39,67 @@ class ContextLengthError(ModelError):
 
 class ContentFilterError(ModelError):
     """The provider's filter refused the request."""
+
+
+_BY_CODE: dict[str, type[ModelError]] = {
+    code: kind
+    for kind, codes in {
+        AuthenticationError: "invalid_api_key authentication_error permission_error",
+        QuotaError: "insufficient_quota billing_error billing_hard_limit_reached",
+        RateLimitError: "rate_limit_exceeded rate_limit_error",
+        UnavailableError: "server_error overloaded_error api_error timeout_error",
+        ContextLengthError: "context_length_exceeded exceed_context_size_error request_too_large",
+        ContentFilterError: "content_filter content_policy_violation",
+    }.items()
+    for code in codes.split()
+}
+_BY_STATUS: dict[int | None, type[ModelError]] = {
+    401: AuthenticationError,
+    402: QuotaError,
+    403: AuthenticationError,
+    408: UnavailableError,
+    409: UnavailableError,
+    413: ContextLengthError,
+    429: RateLimitError,
+}
+# Only for providers that give these faults no code or status of their own.
+_BY_WORDING: dict[str, type[ModelError]] = {
+    r"prompt is too long|maximum context length|exceeds? (the )?(available )?context (window|size|limit)"
+    r"|input token count.*exceeds|reduce the length of the messages": ContextLengthError,
+    r"credit balance is too low": QuotaError,
+    r"api key not valid|pass a valid api key": AuthenticationError,
+}
+
+
+def error_from(body: Any, status: int | None = None) -> ModelError:
+    """The typed error that a provider's body describes. An error inside a 200 has no `status` but its own."""
+    if isinstance(body, list) and body:  # Gemini.
+        body = body[0]
+    if isinstance(body, dict):
+        body = body.get("error") or body  # Mistral has no wrapper.
+    fields = body if isinstance(body, dict) else {"message": body}
+    if status is None:
+        status = next((fields[key] for key in ("status_code", "status", "code") if type(fields.get(key)) is int), None)
+    codes = [fields[key] for key in ("code", "type") if isinstance(fields.get(key), str)]
+    message = _message(fields)
+    return _kind(codes, status, message)(message, status=status, code=codes[0] if codes else "")
+
+
+def _message(fields: dict[str, Any]) -> str:
+    message = str(fields.get("message") or fields.get("detail") or fields).strip()
+    if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("raw"):  # OpenRouter's upstream error.
+        message += f": {metadata['raw']}"
+    if attempt := fields.get("failed_generation"):  # Groq.
+        message += f"\nThe model wrote: {attempt}"
+    return message
+
+
+def _kind(codes: list[str], status: int | None, message: str) -> type[ModelError]:
+    if status == 413:  # Groq codes this as a rate limit, but no wait makes the request smaller.
+        return ContextLengthError
+    if known := next((_BY_CODE[code] for code in codes if code in _BY_CODE), None) or _BY_STATUS.get(status):
+        return known
+    for wording, kind in _BY_WORDING.items():
+        if re.search(wording, message[:MAX_MESSAGE_CHARACTERS], re.IGNORECASE):
+            return kind
+    return UnavailableError if status is not None and status >= 500 else ModelError

@@ -1,0 +1,293 @@
+"""The Chat Completions format, as OpenAI and its many lookalikes speak it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sekisho.models.base import OnDelta, Request
+from sekisho.models.codec import CallDraft, Codec, Reader
+from sekisho.models.errors import ModelError, error_from
+from sekisho.models.wire import (
+    CONTINUE,
+    NO_TEXT,
+    dumps,
+    image_url,
+    legal_id,
+    legal_name,
+    loads,
+    request_body,
+    result_text,
+)
+from sekisho.transcript import Feedback, File, Message, Reply, Stop, System, ToolResult, ToolSpec, Usage, User
+
+_STOPS: dict[str, Stop] = {
+    "length": "length",
+    "model_length": "length",
+    "max_tokens": "length",
+    "content_filter": "filtered",
+    "malformed_function_call": "malformed",
+    "function_call_filter": "malformed",
+    **dict.fromkeys(("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence"), "done"),
+}
+# Gemini's documented stand-in for the signature of a call that it did not make.
+_UNSIGNED = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
+_ACKNOWLEDGEMENT = dumps({"role": "assistant", "content": "OK."})
+
+
+class _Piece(NamedTuple):
+    role: str
+    data: bytes
+    images: bytes = b""  # A tool message cannot hold images, so they follow its batch in a user message.
+
+
+class ChatCodec(Codec):
+    provider = "openai-chat"
+    path = "chat/completions"
+
+    def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
+        limit = self.habits.max_tokens_field
+        fields = {"model": self.name, limit: self.max_tokens(request)}
+        fields |= self.chosen("temperature", "top_p", "stop", "seed", "reasoning_effort")
+        if request.tools and request.tool_choice != "auto":
+            fields["tool_choice"] = request.tool_choice
+        if request.output and (schema := self.native_output(request)):
+            spec = {"name": legal_name(request.output.name), "schema": schema, "strict": True}
+            fields["response_format"] = {"type": "json_schema", "json_schema": spec}
+        if on_delta is not None:
+            fields["stream"] = True
+            fields["stream_options"] = {"include_usage": True} if self.habits.stream_usage else None
+        fields = self.with_extra(fields, limit)
+        tools = self.once(request.tools, self._tool) + [dumps(tool) for tool in fields.pop("tools", ())]
+        if not tools:
+            fields.pop("parallel_tool_calls", None)
+        return request_body(fields, tools=tools, messages=self._messages(request)), ChatReader(self, request, on_delta)
+
+    def _tool(self, tool: ToolSpec) -> bytes:
+        function = self.function(tool)
+        if not function["strict"]:  # The default here, and a field that some lookalikes reject.
+            del function["strict"]
+        return dumps({"type": "function", "function": function})
+
+    def _messages(self, request: Request) -> list[bytes]:
+        system, messages = self.split_system(request)
+        pieces = self.once(messages, self._piece)
+        if not pieces or pieces[0].role == "assistant":
+            pieces.insert(0, _user(CONTINUE))
+        if request.notes or pieces[-1].role == "assistant":
+            pieces.append(_user("\n\n".join(request.notes) or CONTINUE))
+        if system:
+            pieces.insert(0, _user(system) if self.habits.system == "never" else _system(system))
+        return self._in_turns(pieces)
+
+    def _in_turns(self, pieces: list[_Piece]) -> list[bytes]:
+        """Chat templates want the roles to alternate, so whatever the user's side says in a row is one message."""
+        encoded: list[bytes] = []
+        said: list[bytes] = []
+        last = ""
+        for role, data, images in [*pieces, _Piece("end", b"")]:
+            if role == "user":
+                said.append(data)
+                continue
+            if said and role != "tool":
+                if last == "tool" and not self.habits.user_after_tool:
+                    encoded.append(_ACKNOWLEDGEMENT)
+                encoded.append(_merged(said))
+                said = []
+            if images:
+                said.append(images)
+            encoded.append(data)
+            last = role
+        return encoded[:-1]
+
+    def _piece(self, message: Message) -> _Piece:
+        match message:
+            case Reply():
+                return _Piece("assistant", dumps(self._assistant(message)))
+            case ToolResult():
+                text, images = self.images(result_text(message), message.files)
+                call_id = legal_id(message.call_id, self.habits.call_ids)
+                shown = _user(f"The images from call {call_id}:", images).data if images else b""
+                return _Piece("tool", dumps({"role": "tool", "tool_call_id": call_id, "content": text}), shown)
+            case System() if self.habits.system == "anywhere":
+                return _system(message.text)
+            case User():
+                return _user(*self.images(message.text, message.files))
+            case System() | Feedback():
+                return _user(message.text or NO_TEXT)
+
+    def _assistant(self, reply: Reply) -> dict[str, Any]:
+        raw = self.raw_of(reply)
+        message: dict[str, Any] = {"role": "assistant", "content": reply.text or (None if reply.calls else NO_TEXT)}
+        if not reply.calls:
+            return message
+        opaque = raw.get("calls", ())
+        if len(opaque) != len(reply.calls):
+            opaque = [_UNSIGNED if self.habits.needs_signatures else {}] * len(reply.calls)
+        message["tool_calls"] = [
+            {
+                "id": legal_id(call.id, self.habits.call_ids),
+                "type": "function",
+                "function": {"name": legal_name(call.name), "arguments": dumps(call.args).decode()},
+                **extra,
+            }
+            for call, extra in zip(reply.calls, opaque, strict=True)
+        ]
+        if self.habits.needs_reasoning:
+            message["reasoning_content"] = ""
+        if field := raw.get("reasoning_field"):
+            message[field] = reply.reasoning
+        return message | raw.get("fields", {})  # type: ignore[no-any-return]
+
+
+def _system(text: str) -> _Piece:
+    return _Piece("system", dumps({"role": "system", "content": text}))
+
+
+def _user(text: str, images: Sequence[File] = ()) -> _Piece:
+    parts = [{"type": "image_url", "image_url": {"url": image_url(image)}} for image in images]
+    content = [{"type": "text", "text": text}, *parts] if parts else text
+    return _Piece("user", dumps({"role": "user", "content": content}))
+
+
+def _merged(messages: list[bytes]) -> bytes:
+    if len(messages) == 1:
+        return messages[0]
+    contents = [loads(message)["content"] for message in messages]
+    if all(isinstance(content, str) for content in contents):
+        return _user("\n\n".join(contents)).data
+    parts = [[{"type": "text", "text": content}] if isinstance(content, str) else content for content in contents]
+    return dumps({"role": "user", "content": [part for group in parts for part in group]})
+
+
+class ChatReader(Reader):
+    """A whole message has the shape of a delta, so one path reads both."""
+
+    def __init__(self, codec: Codec, request: Request, on_delta: OnDelta | None) -> None:
+        super().__init__(codec, request, on_delta)
+        self._at_index: dict[int | None, CallDraft] = {}
+        self._refusal = ""
+        self._reasoning_field = ""
+        self._echoed: dict[str, Any] = {}
+
+    def whole(self, body: dict[str, Any]) -> None:
+        if not body.get("choices") and not body.get("error"):
+            raise ModelError(f"The answer is no chat completion: {dumps(body).decode()}")
+        self.event(body)
+        self.done()
+
+    def event(self, event: dict[str, Any]) -> None:
+        self.model = event.get("model") or self.model
+        if usage := event.get("usage") or (event.get("x_groq") or {}).get("usage"):
+            self.usage = _usage(usage)
+        for choice in event.get("choices") or ():
+            if not choice.get("index"):
+                self._choice(choice)
+        if event.get("error") or event.get("object") == "error":
+            self.fail(error_from(event))
+
+    def done(self) -> None:
+        super().done()
+        self.stop = self.stop or "done"  # OpenRouter can end a stream of calls with no finish reason.
+
+    def _choice(self, choice: dict[str, Any]) -> None:
+        if delta := choice.get("delta"):
+            self._message(delta, streamed=True)
+        elif message := choice.get("message"):
+            self._message(message, streamed=False)
+        if (reason := choice.get("finish_reason")) and self.stop in (None, "done"):
+            self.stop = _STOPS.get(reason.lower().partition(":")[0], "error")
+            if self.stop == "error":
+                self.error = f"The reply ended with the reason {reason!r}."
+        if choice.get("error"):
+            self.fail(error_from(choice))
+
+    def _message(self, message: dict[str, Any], streamed: bool) -> None:
+        for field in ("reasoning_content", "reasoning"):
+            if message.get(field):
+                self._reasoning_field = field
+                self.think(message[field])
+                break
+        self._content(message.get("content"))
+        self._refusal += message.get("refusal") or ""
+        for fragment in message.get("tool_calls") or ():
+            self._call(fragment, streamed)
+        for detail in message.get("reasoning_details") or ():
+            self._detail(detail)
+        if extra := message.get("extra_content"):
+            self._echoed["extra_content"] = extra
+
+    def _content(self, content: Any) -> None:
+        if not isinstance(content, list):
+            self.say(content)
+            return
+        for block in content:  # Mistral.
+            if block.get("type") == "thinking":
+                self.think("".join(part.get("text", "") for part in block["thinking"]))
+            else:
+                self.say(block.get("text"))
+
+    def _call(self, fragment: dict[str, Any], streamed: bool) -> None:
+        function = fragment.get("function") or {}
+        call_id, name, index = str(fragment.get("id") or ""), function.get("name") or "", fragment.get("index")
+        draft = self._at_index.get(index) if streamed else None
+        if draft is None or _starts_another(draft, call_id, name, function.get("arguments")):
+            draft = self._at_index[index] = self._at_index[None] = CallDraft()
+            self.calls.append(draft)
+        draft.id, draft.name = draft.id or call_id, draft.name or name
+        draft.add(function.get("arguments"))
+        if extra := fragment.get("extra_content"):
+            draft.opaque["extra_content"] = extra
+
+    def _detail(self, fragment: dict[str, Any]) -> None:
+        """OpenRouter streams each signed block of reasoning in fragments."""
+        details = self._echoed.setdefault("reasoning_details", [])
+        continues = details and all(details[-1].get(key) == fragment.get(key) for key in ("type", "index"))
+        if not continues or "data" in fragment:
+            details.append(dict(fragment))
+            return
+        for key, value in fragment.items():
+            if value:
+                details[-1][key] = (details[-1].get(key) or "") + value if key in ("text", "summary") else value
+
+    def reply(self) -> Reply:
+        if self._refusal and self.stop == "done":
+            self.stop, self.error = "refusal", self._refusal
+            self.say(self._refusal)
+        return super().reply()
+
+    def raw(self) -> dict[str, Any]:
+        if not self.calls:  # Servers want reasoning back only on the way to an answer.
+            return {}
+        raw = {
+            "fields": self._echoed,
+            "reasoning_field": "reasoning_details" not in self._echoed and self._reasoning_field,
+            "calls": any(call.opaque for call in self.calls) and [call.opaque for call in self.calls],
+        }
+        return {key: value for key, value in raw.items() if value}
+
+
+def _starts_another(draft: CallDraft, call_id: str, name: str, arguments: Any) -> bool:
+    """Some servers give parallel calls one index, or none; others repeat a call's id and name in each fragment."""
+    if call_id and draft.id and call_id != draft.id:
+        return bool(name)
+    if not (name and draft.name):
+        return False
+    opens_object = isinstance(arguments, dict) or (arguments or "").lstrip().startswith("{")
+    return name != draft.name or (opens_object and isinstance(loads("".join(draft.arguments)), dict))
+
+
+def _usage(usage: dict[str, Any]) -> Usage:
+    prompt, completion = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
+    inputs, outputs = usage.get("prompt_tokens_details") or {}, usage.get("completion_tokens_details") or {}
+    unlisted = max((usage.get("total_tokens") or 0) - prompt - completion, 0)  # Gemini's thinking, which is billed.
+    cost = usage.get("cost")  # OpenRouter says what it charged.
+    return Usage(
+        requests=1,
+        input_tokens=prompt,
+        output_tokens=completion + unlisted,
+        cached_tokens=(
+            inputs.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or usage.get("num_cached_tokens") or 0
+        ),
+        cache_write_tokens=inputs.get("cache_write_tokens") or 0,
+        reasoning_tokens=outputs.get("reasoning_tokens") or unlisted,
+        usd=float(cost) if isinstance(cost, int | float) and not usage.get("is_byok") else None,
+    )

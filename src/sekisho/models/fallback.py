@@ -1,0 +1,62 @@
+"""A list of models, each tried when the one before it fails."""
+
+import logging
+
+from sekisho.errors import DefinitionError
+from sekisho.models.base import Model, OnDelta, Request
+from sekisho.models.errors import ContentFilterError, ContextLengthError, ModelError
+from sekisho.models.names import resolve
+from sekisho.transcript import Delta, Reply, Usage
+
+log = logging.getLogger("sekisho.models")
+
+
+class Fallback(Model):
+    """Asks each model in turn until one replies. Budgets and views plan for the dearest and the smallest of them.
+
+    A content filter's refusal is final, and so is a failure after part of a reply has streamed.
+    """
+
+    def __init__(self, *models: str | Model) -> None:
+        if not models:
+            raise DefinitionError("A fallback list needs at least one model.")
+        self._models = [resolve(model) for model in models]
+        self.name = self._models[0].name
+
+    def __repr__(self) -> str:
+        return f"Fallback({', '.join(map(repr, self._models))})"
+
+    @property
+    def context_window(self) -> int | None:
+        return min(filter(None, (model.context_window for model in self._models)), default=None)
+
+    @property
+    def max_output_tokens(self) -> int:
+        return min(model.max_output_tokens for model in self._models)
+
+    def price(self, usage: Usage) -> float | None:
+        prices = [model.price(usage) for model in self._models]
+        return None if None in prices else max(price or 0.0 for price in prices)
+
+    async def respond(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
+        errors: list[ModelError] = []
+        spoke = False
+
+        def relay(delta: Delta) -> None:
+            nonlocal spoke
+            spoke = True
+            if on_delta is not None:
+                on_delta(delta)
+
+        for model in self._models:
+            try:
+                return await model.respond(request, relay if on_delta else None)
+            except ModelError as error:
+                if spoke or isinstance(error, ContentFilterError):
+                    raise
+                log.info("A model of a fallback list failed. %s", error)
+                errors.append(error)
+        # A request that was too long is the one failure that the caller can mend.
+        chief = next((error for error in errors if isinstance(error, ContextLengthError)), errors[-1])
+        chief.args = ("Every model failed." + "".join(f"\n- {error}" for error in errors),)
+        raise chief

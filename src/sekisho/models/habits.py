@@ -1,0 +1,106 @@
+"""How one server departs from its wire format: known from its address and the model's name, or learnt from it."""
+
+import re
+from typing import Any, Literal, NamedTuple
+
+from sekisho.models.errors import MAX_MESSAGE_CHARACTERS, ModelError
+from sekisho.transcript import Record
+
+
+class Habits(Record, frozen=True):
+    """The defaults suit a server that runs a model's own chat template: llama.cpp, vLLM or Ollama."""
+
+    images: bool = True
+    system: Literal["anywhere", "first", "never"] = "first"
+    call_ids: str = r".{1,40}"
+    # Most servers enforce an answer's schema by a grammar, which leaves the model no way to call a tool.
+    native_output: Literal["always", "without_tools", "never"] = "without_tools"
+    max_tokens_field: str = "max_tokens"
+    default_max_tokens: int = 4096
+    stream_usage: bool = True
+    user_after_tool: bool = True
+    needs_reasoning: bool = False
+    needs_signatures: bool = False
+    encrypted_reasoning: bool = True
+    bound_thinking: bool = True
+    replay: bool = True
+
+
+OPENAI: dict[str, Any] = {"system": "anywhere", "native_output": "always", "max_tokens_field": "max_completion_tokens"}
+
+# Each pattern is searched for in "host model". Later rows win.
+_KNOWN: dict[str, dict[str, Any]] = {
+    r"^api\.openai\.com | (ft:)?(gpt-\d|o\d)": OPENAI,
+    r"[ /](gpt-[5-9]|o\d)": {"default_max_tokens": 16384},
+    r" (ft:)?(gpt-[34]|chatgpt)": {"encrypted_reasoning": False},
+    r" (gpt-3|gpt-4($|-\d|-turbo)|o1-(mini|preview))": {"native_output": "never"},
+    r" (gpt-3|gpt-4($|-0)|o1-(mini|preview)|o3-mini)|gpt-oss": {"images": False},
+    r" o1-(mini|preview)": {"system": "never"},
+    r"^api\.mistral\.ai |(mi[sx]|magis|devs|codes|minis|pix)tral": {
+        "call_ids": r"[a-zA-Z0-9]{9}",
+        "user_after_tool": False,
+    },
+    r"^api\.mistral\.ai ": {"stream_usage": False},
+    r"^api\.deepseek\.com | deepseek-(chat|reasoner|v\d)": {
+        "images": False,
+        "native_output": "never",
+        "needs_reasoning": True,
+    },
+    r"^generativelanguage\.googleapis\.com | gemini-": {"needs_signatures": True},
+    r"claude-(?!3)": {"default_max_tokens": 16384},
+    r"claude-(3|\w+-4)": {"bound_thinking": False},
+    r" claude-": {"native_output": "always"},
+    r" claude-(3|\w+-4($|-0|-2\d{7}))": {"native_output": "never"},
+}
+
+
+def known_habits(host: str, model: str, start: Habits) -> Habits:
+    for pattern, changes in _KNOWN.items():
+        if re.search(pattern, f"{host} {model}".lower()):
+            start = start.replace(**changes)
+    return start
+
+
+class Lesson(NamedTuple):
+    """A complaint and its cure. A lasting lesson is about the server; any other is about one request."""
+
+    complaint: str
+    changes: dict[str, Any]
+    lasting: bool = True
+
+
+_LESSONS = (
+    Lesson(r"does not support '(system|developer)'|system role (is )?not supported", {"system": "never"}),
+    Lesson(r"use 'max_completion_tokens'", {"max_tokens_field": "max_completion_tokens"}),
+    Lesson(r"(unrecognized|unknown|extra).*max_completion_tokens", {"max_tokens_field": "max_tokens"}),
+    Lesson(r"stream_options", {"stream_usage": False}),
+    Lesson(r"role 'user' after role 'tool'", {"user_after_tool": False}),
+    Lesson(r"tool call id.*length of 9", {"call_ids": r"[a-zA-Z0-9]{9}"}),
+    Lesson(r"missing.*reasoning_content|reasoning_content.*must be passed", {"needs_reasoning": True}),
+    Lesson(r"missing.*thought_signature", {"needs_signatures": True}),
+    Lesson(r"encrypted content is not supported", {"encrypted_reasoning": False}),
+    Lesson(r"bound to a different conversation", {"bound_thinking": True}),
+    Lesson(r"signature|encrypted.content|bound to a different|item.*'rs_|container.*expired", {"replay": False}, False),
+    Lesson(
+        r"images?(_url| inputs?)? (is|are) (not|only) supported|support (for )?(image|vision|multimodal)"
+        r"|not a multimodal|unknown variant .image_url|content.? must be a string",
+        {"images": False},
+    ),
+    Lesson(r"\bimage", {"images": False}, False),
+    Lesson(
+        r"response.format|json.schema|text\.format|output.(config\.)?format|grammar|schema is too complex",
+        {"native_output": "never"},
+        False,
+    ),
+)
+
+
+def lesson_from(error: ModelError, habits: Habits) -> Lesson | None:
+    """What to do differently, where an error is a complaint about the request's form that `habits` can meet."""
+    if error.status not in (400, 404, 422, 500):  # llama.cpp complains with a 500.
+        return None
+    for lesson in _LESSONS:
+        is_new = habits.replace(**lesson.changes) != habits
+        if is_new and re.search(lesson.complaint, str(error)[:MAX_MESSAGE_CHARACTERS], re.IGNORECASE):
+            return lesson
+    return None

@@ -1,0 +1,181 @@
+"""A model behind an HTTP API: a codec, a key and a price, joined to the transport."""
+
+import asyncio
+import functools
+import logging
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict
+from urllib.parse import urlsplit
+
+from sekisho.concurrency import invoke
+from sekisho.errors import DefinitionError
+from sekisho.models.base import Model, OnDelta, Request
+from sekisho.models.codec import Codec
+from sekisho.models.errors import MAX_MESSAGE_CHARACTERS, AuthenticationError, ModelError
+from sekisho.models.habits import Habits, known_habits, lesson_from
+from sekisho.models.prices import Listing, Prices, listing
+from sekisho.transcript import Reply, Usage
+
+if TYPE_CHECKING:
+    from sekisho.models.transport import Route
+
+Key = str | Callable[[], str | Awaitable[str]]
+
+_SHORTEST_SECRET = 8  # Local servers take any key, and hiding each "x" or "none" would garble their messages.
+
+log = logging.getLogger("sekisho.models")
+
+
+class Settings(TypedDict, total=False):
+    """What every hosted model takes. docs/models.md explains each."""
+
+    temperature: float
+    top_p: float
+    max_tokens: int
+    reasoning_effort: str
+    extra: Mapping[str, Any]
+    headers: Mapping[str, str]
+    timeout: float
+    retries: int
+    images: bool
+    prices: Prices
+    context_window: int
+
+
+class HostedModel(Model):
+    """What the adapters share. Each gives its codec, its address, and the environment variables that hold its key."""
+
+    def __init__(
+        self,
+        name: str,
+        codec: type[Codec],
+        base_url: str,
+        settings: Mapping[str, Any],
+        *,
+        api_key: Key | None,
+        key_variables: Sequence[str],
+        needs_key: bool,
+        habits: Habits | None = None,
+        listed_as: str | None = None,
+    ) -> None:
+        address = urlsplit(base_url := base_url.strip())
+        if address.scheme not in ("http", "https") or not address.hostname:
+            raise DefinitionError(f"The base URL of {name!r} must look like https://host/v1.")
+        self.name = name
+        self._host, self._listed_as, self._settings = address.hostname, listed_as or name, settings
+        self._url = address._replace(path=f"{address.path.rstrip('/')}/{codec.path}").geturl()
+        self._key = api_key or next(filter(None, map(os.environ.get, key_variables)), "")
+        self._key_remedy = f"Set {key_variables[0]}, or pass api_key=." if key_variables else "Pass api_key=."
+        self._needs_key = needs_key and not settings.get("headers")
+        habits = known_habits(self._host, self._listed_as, habits or Habits())
+        self._codec = codec(name, self._host, settings, habits.replace(images=settings.get("images", habits.images)))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, at {self._host})"
+
+    @property
+    def context_window(self) -> int | None:
+        return self._settings.get("context_window") or listing(self._listed_as, self._host).context_window
+
+    @property
+    def max_output_tokens(self) -> int:
+        return self._settings.get("max_tokens") or self._codec.habits.default_max_tokens
+
+    def price(self, usage: Usage) -> float | None:
+        return self._listing.cost(usage, hour_cache=self._settings.get("cache") == "1h")
+
+    @functools.cached_property
+    def _listing(self) -> Listing:
+        prices = self._settings.get("prices")
+        return Listing.at(prices) if prices is not None else listing(self._listed_as, self._host)
+
+    @functools.cached_property
+    def _route(self) -> "Route":
+        from sekisho.models.transport import Route
+
+        return Route(self._url)
+
+    def _key_headers(self, key: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {key}"}
+
+    async def respond(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
+        from sekisho.models.transport import Attempt
+
+        codec, failures = self._codec, 0
+        while True:
+            key = await self._current_key()
+            body, reader = codec.encode(request, on_delta)
+            attempt = Attempt(self._route, reader, self._settings.get("timeout", 600))
+            try:
+                await attempt.send(self._headers(key, body), body)
+                return self._finished(reader.reply(), key)
+            except ModelError as raised:
+                error = raised
+            lesson = None if reader.spoke else lesson_from(error, codec.habits)
+            if lesson and (changed := self._taught(codec, lesson.changes)).encode(request, on_delta)[0] != body:
+                log.warning("%s Trying again with %s.", self._explained(error, key), lesson.changes)
+                codec = changed
+                if lesson.lasting:
+                    self._codec = self._taught(self._codec, lesson.changes)
+                continue
+            delay = attempt.delay(error, failures) if failures < self._settings.get("retries", 2) else None
+            if delay is None:
+                raise self._explained(error, key)
+            log.info("%s Trying again in %.1f s.", self._explained(error, key), delay)
+            failures += 1
+            await asyncio.sleep(delay)
+
+    def _taught(self, codec: Codec, changes: dict[str, Any]) -> Codec:
+        return type(codec)(self.name, self._host, self._settings, codec.habits.replace(**changes))
+
+    async def _current_key(self) -> str:
+        key: str = (await invoke(self._key) if callable(self._key) else self._key).strip()
+        if self._needs_key and not key:
+            raise AuthenticationError(f"{self.name} needs an API key. {self._key_remedy}")
+        if not (key.isascii() and key.isprintable()):
+            raise AuthenticationError(f"The API key of {self.name} has characters that no key has. {self._key_remedy}")
+        return key
+
+    def _headers(self, key: str, body: bytes) -> dict[str, str]:
+        own = {"Content-Type": "application/json", **(self._key_headers(key) if key else {})}
+        headers = {name.lower(): value for name, value in (own | self._settings.get("headers", {})).items()}
+        if log.isEnabledFor(logging.DEBUG):
+            shown = dict.fromkeys(headers, "[redacted]")
+            log.debug("POST %s %s %s", self._route.shown, shown, self._redacted(body.decode(), key))
+        return headers
+
+    def _finished(self, reply: Reply, key: str) -> Reply:
+        if reply.error:
+            reply = reply.replace(error=self._redacted(reply.error, key)[:MAX_MESSAGE_CHARACTERS])
+        if reply.usage.usd is None or "prices" in self._settings:
+            reply = reply.replace(usage=reply.usage.replace(usd=self._cost(reply)))
+        return reply
+
+    def _cost(self, reply: Reply) -> float | None:
+        return self.price(reply.usage)
+
+    def _explained(self, error: ModelError, key: str) -> ModelError:
+        """The error as the user gets it: naming the model, and with no key in it, since servers echo them."""
+        status = f" (HTTP {error.status})" if error.status else ""
+        message = f"{self.name}{status}: {self._redacted(str(error), key)[:MAX_MESSAGE_CHARACTERS]}"
+        if isinstance(error, AuthenticationError):
+            message += f" {self._key_remedy}"
+        return type(error)(message, status=error.status, code=self._redacted(error.code, key))
+
+    def _redacted(self, text: str, key: str) -> str:
+        given = [word for value in self._settings.get("headers", {}).values() for word in value.split()]
+        for secret in (key, *given, *self._route.passwords):
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, "[redacted]")
+        return text
+
+
+def checked(settings: Mapping[str, Any], allowed: Any, owner: object) -> dict[str, Any]:
+    """The settings that were given. One that the `allowed` TypedDict lacks is an error, not a silent no-op."""
+    if unknown := settings.keys() - allowed.__optional_keys__:
+        raise DefinitionError(
+            f"{type(owner).__name__} has no setting {min(unknown)!r}. It takes "
+            f"{', '.join(sorted(allowed.__optional_keys__))}. Pass other fields of the request in extra={{...}}."
+        )
+    return {name: value for name, value in settings.items() if value is not None}

@@ -1,0 +1,38 @@
+"""From a string such as "openai:gpt-5" to a model."""
+
+import importlib
+from collections.abc import Callable, Sequence
+
+from sekisho.models.base import Model
+from sekisho.models.errors import ModelError
+
+_CLASSES = {
+    "openai": ("providers", "OpenAIResponses"),
+    "chat": ("providers", "OpenAIChat"),
+    "azure": ("providers", "AzureOpenAI"),
+    "anthropic": ("providers", "Anthropic"),
+    "ollama": ("providers", "Ollama"),
+    "local": ("local", "Local"),
+}
+
+
+def resolve(model: str | Model | Sequence[str | Model]) -> Model:
+    """The model that a string such as "openai:gpt-5" names. A list names models to try in turn."""
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, list | tuple):
+        return _load("fallback", "Fallback")(*model)
+    if isinstance(model, str):
+        provider, _, name = model.strip().partition(":")
+        if provider in _CLASSES and name:
+            return _load(*_CLASSES[provider])(name)
+        if provider == "local":
+            return _load(*_CLASSES[provider])()
+    raise ModelError(
+        f"Unknown model {model!r}. Write openai:NAME, anthropic:NAME, azure:DEPLOYMENT, chat:NAME, ollama:NAME, "
+        "local or local:REPO_OR_PATH, or pass a Model."
+    )
+
+
+def _load(module: str, name: str) -> Callable[..., Model]:
+    return getattr(importlib.import_module(f"sekisho.models.{module}"), name)  # type: ignore[no-any-return]

@@ -1,0 +1,33 @@
+"""Server-sent events: bytes in, the data of each event out."""
+
+
+class EventStream:
+    """Splits a stream that arrives in arbitrary pieces. A line may be megabytes long."""
+
+    def __init__(self) -> None:
+        self._unfinished_line: list[bytes] = []
+        self._data: list[bytes] = []
+        self._after_return = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The data of the events that this piece completes."""
+        if self._after_return:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_return = chunk.endswith(b"\r")
+        events = []
+        for piece in chunk.splitlines(keepends=True):
+            self._unfinished_line.append(piece)
+            if not piece.endswith((b"\n", b"\r")):
+                break
+            line = b"".join(self._unfinished_line).rstrip(b"\r\n").removeprefix(b"\xef\xbb\xbf")
+            self._unfinished_line.clear()
+            if line.startswith(b"data:"):
+                self._data.append(line[5:].removeprefix(b" "))
+            elif not line and self._data:
+                events.append(b"\n".join(self._data))
+                self._data.clear()
+        return events
+
+    def close(self) -> list[bytes]:
+        """The last event, where the server left out the blank line after it."""
+        return self.feed(b"\n\n\n")

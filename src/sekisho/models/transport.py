@@ -1,0 +1,200 @@
+"""HTTP for every hosted model: one attempt at a request, and how long to wait before the next."""
+
+import asyncio
+import contextlib
+import email.utils
+import functools
+import io
+import logging
+import os
+import random
+import ssl
+import time
+import urllib.request
+from collections.abc import AsyncGenerator, Callable, Mapping
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from sekisho.models.codec import Reader
+from sekisho.models.errors import ModelError, QuotaError, RateLimitError, UnavailableError, error_from
+from sekisho.models.sse import EventStream
+from sekisho.models.wire import loads
+
+CONNECT_SECONDS = 10
+FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 8.0
+MAX_RETRY_AFTER_SECONDS = 120
+MAX_REPLY_BYTES = 128 << 20
+_LARGE_BODY_BYTES = 1 << 20  # Past this, aiohttp wants a file, which it sends in pieces.
+
+log = logging.getLogger("sekisho.models")
+
+_Closer = AsyncGenerator[None, None]
+_sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, _Closer]] = {}
+
+
+async def _session() -> aiohttp.ClientSession:
+    """The running loop's session, which every model shares."""
+    loop = asyncio.get_running_loop()
+    if loop not in _sessions:
+        for closed in [other for other in list(_sessions) if other.is_closed()]:
+            _sessions.pop(closed, None)
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+        )
+        _sessions[loop] = session, (closer := _close_with_loop(loop, session))
+        await anext(closer)
+    return _sessions[loop][0]
+
+
+async def _close_with_loop(loop: asyncio.AbstractEventLoop, session: aiohttp.ClientSession) -> _Closer:
+    """A loop has no hook for its end, but it does finish the async generators that are still open."""
+    try:
+        yield
+    finally:
+        _sessions.pop(loop, None)
+        await session.close()
+
+
+@functools.cache
+def _trusting(bundle: str | None, folder: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=bundle, capath=folder)
+    except OSError as error:
+        raise ModelError(f"Cannot load the certificates in {bundle}: {error}. Check SSL_CERT_FILE.") from None
+
+
+class Route:
+    """The way to one URL. The environment is read once: aiohttp's own `trust_env` costs a thread for each request."""
+
+    def __init__(self, url: str) -> None:
+        self.url = URL(url)
+        self.shown = str(self.url.with_user(None).with_query(None))
+        proxies = urllib.request.getproxies()
+        proxy = proxies.get(self.url.scheme) or proxies.get("all")
+        if proxy and urllib.request.proxy_bypass(f"{self.url.host}:{self.url.port}"):
+            proxy = None
+        self.proxy = URL(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
+        self.passwords = [url.password for url in (self.url, self.proxy) if url and url.password]
+        self.ssl: ssl.SSLContext | bool = True
+        if self.url.scheme == "https":
+            bundles = map(os.environ.get, ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
+            self.ssl = _trusting(next(filter(None, bundles), None), os.environ.get("SSL_CERT_DIR") or None)
+
+
+class Attempt:
+    """One request and its answer. `timeout` is the longest that the server may go without making progress."""
+
+    def __init__(self, route: Route, reader: Reader, timeout: float) -> None:
+        self.route, self.reader, self.timeout = route, reader, timeout
+        self.headers: Mapping[str, str] = {}
+
+    async def send(self, headers: dict[str, str], body: bytes) -> None:
+        """Feed the answer to the reader, or raise `ModelError`."""
+        route, session, started = self.route, await _session(), time.monotonic()
+        try:
+            async with (
+                asyncio.timeout(self.timeout) as deadline,
+                session.post(
+                    route.url,
+                    data=body if len(body) < _LARGE_BODY_BYTES else io.BytesIO(body),
+                    headers=headers,
+                    proxy=route.proxy,
+                    ssl=route.ssl,
+                    allow_redirects=False,  # The key would follow.
+                ) as response,
+            ):
+                self.headers = response.headers
+                log.info("POST %s: %d after %.2f s", route.shown, response.status, time.monotonic() - started)
+                if response.status < 300 and "event-stream" in self.headers.get("Content-Type", ""):
+                    await self._read_stream(response, deadline)
+                else:
+                    await self._read_whole(response)
+            return
+        except aiohttp.ClientSSLError as error:
+            failure = ModelError(f"{error}. To trust a private authority, set SSL_CERT_FILE.")
+        except aiohttp.ClientError as error:
+            failure = UnavailableError(f"No complete answer from {route.shown}: {str(error) or type(error).__name__}")
+        except TimeoutError:
+            failure = UnavailableError(f"{route.shown} made no progress for {self.timeout:g} s. See timeout=.")
+        raise failure  # Outside the handlers, since aiohttp's errors hold the request's headers.
+
+    async def _read_whole(self, response: aiohttp.ClientResponse) -> None:
+        chunks = []
+        while chunk := await _next_chunk(response):
+            chunks.append(chunk)
+        body = loads(b"".join(chunks))
+        if response.status >= 300:
+            self.reader.fail(error_from(body or response.reason, response.status))
+        elif isinstance(body, dict):
+            self._read(self.reader.whole, body)
+        elif isinstance(body, list):
+            self.reader.fail(error_from(body))
+        else:
+            raise UnavailableError(f"{self.route.shown} answered with no JSON. Is base_url right? It said: {body}")
+
+    async def _read_stream(self, response: aiohttp.ClientResponse, deadline: asyncio.Timeout) -> None:
+        stream, loop = EventStream(), asyncio.get_running_loop()
+        while not self.reader.closed:
+            chunk = await _next_chunk(response)
+            progress = [self._read_event(data) for data in (stream.feed(chunk) if chunk else stream.close())]
+            if not chunk:
+                return
+            if any(progress):
+                deadline.reschedule(loop.time() + self.timeout)
+        deadline.reschedule(None)
+        if not response.content.at_eof():  # Only a connection that is read to its end can be used again.
+            with contextlib.suppress(TimeoutError, aiohttp.ClientError):
+                await asyncio.wait_for(response.content.readany(), 0.1)
+
+    def _read_event(self, data: bytes) -> bool:
+        """Pass one event on, and say whether it was more than a sign of life."""
+        if self.reader.closed or not data.strip():
+            return False
+        if data.strip() == b"[DONE]":
+            self.reader.done()
+            return True
+        event = loads(data)
+        if not isinstance(event, dict):  # Skipping it could turn a call into a different one.
+            raise UnavailableError(f"The stream broke off or is garbled, at: {event}")
+        self._read(self.reader.event, event)
+        return event.get("type") != "ping"
+
+    def _read(self, read: Callable[[dict[str, Any]], None], value: dict[str, Any]) -> None:
+        try:
+            read(value)
+        except (AttributeError, LookupError, TypeError) as error:
+            if self.reader.in_callback:
+                raise
+            raise ModelError(f"{self.route.shown} answered in an unknown shape ({error!r}): {value}") from None
+
+    def delay(self, error: ModelError, failures: int) -> float | None:
+        """Seconds to wait before trying again, or None where that would not help."""
+        advice = self.headers.get("x-should-retry")
+        passing = isinstance(error, RateLimitError | UnavailableError)
+        if self.reader.spoke or isinstance(error, QuotaError) or advice == "false" or not (passing or advice == "true"):
+            return None
+        asked = _retry_after(self.headers)
+        if asked is not None and asked >= 0:
+            return asked if asked <= MAX_RETRY_AFTER_SECONDS else None
+        return min(FIRST_BACKOFF_SECONDS * 2.0 ** min(failures, 16), MAX_BACKOFF_SECONDS) * random.uniform(0.75, 1)
+
+
+async def _next_chunk(response: aiohttp.ClientResponse) -> bytes:
+    chunk = await response.content.readany()
+    if response.content.total_bytes > MAX_REPLY_BYTES:
+        raise ModelError(f"The answer is larger than {MAX_REPLY_BYTES >> 20} MiB.")
+    return chunk
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    with contextlib.suppress(KeyError, ValueError):
+        return float(headers["retry-after-ms"]) / 1000
+    with contextlib.suppress(KeyError, ValueError):
+        return float(headers["retry-after"])
+    with contextlib.suppress(KeyError, ValueError):
+        return email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
+    return None

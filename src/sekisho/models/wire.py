@@ -1,0 +1,99 @@
+"""The spellings that every wire format shares: JSON, call ids, arguments, results and images."""
+
+import base64
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from sekisho.transcript import Call, File, ToolResult
+
+# Providers reject empty messages, and many chat templates reject a missing turn.
+NO_TEXT = "(empty)"
+CONTINUE = "Continue."
+
+_IMAGE_SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8": "image/jpeg", b"GIF8": "image/gif", b"RIFF": "image/webp"}
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # Half a surrogate pair, as in a file name that is not UTF-8.
+        return json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace")
+
+
+def dumps_each(values: Iterable[Any]) -> bytes:
+    """Values as they stand between the brackets of an array."""
+    return dumps(list(values))[1:-1]
+
+
+def loads(data: bytes | str) -> Any:
+    """The value of a JSON text. Anything else comes back as text."""
+    try:
+        return msgspec.json.decode(data)
+    except (ValueError, RecursionError):
+        return data if isinstance(data, str) else data.decode(errors="replace")
+
+
+def request_body(fields: dict[str, Any], **arrays: list[bytes]) -> bytes:
+    """A JSON object of `fields`, and of arrays whose items are already encoded. Empty arrays are left out."""
+    parts = [dumps(fields)[:-1]]
+    for name, items in arrays.items():
+        if items:
+            parts += b',"%b":[' % name.encode(), b",".join(items), b"]"
+    return b"".join([*parts, b"}"])
+
+
+def digest(data: bytes) -> int:
+    """A fingerprint that is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
+
+
+def legal_id(call_id: str, pattern: str) -> str:
+    """The id itself where the provider accepts it, else nine characters derived from it, which all accept."""
+    if re.fullmatch(pattern, call_id):
+        return call_id
+    return base64.b32encode(digest(call_id.encode(errors="replace")).to_bytes(8)).decode()[:9]
+
+
+def legal_name(name: str) -> str:
+    """A model may invent a tool name that its own provider then rejects in the history."""
+    return re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64] or "unnamed"
+
+
+def parse_call(call_id: str, name: str, arguments: Any) -> Call:
+    """A call from what a model wrote. Blank or null arguments are none; what is no object is kept as `malformed`."""
+    args = loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    if args is None or isinstance(args, dict):
+        return Call(call_id, name, args or {})
+    return Call(call_id, name, malformed=arguments if isinstance(arguments, str) else dumps(arguments).decode())
+
+
+def result_text(result: ToolResult) -> str:
+    """A result for formats that have no error flag."""
+    if result.status == "ok" or result.text.startswith("Error"):
+        return result.text
+    return f"Error: {result.text}"
+
+
+def with_images(text: str, files: tuple[File, ...], max_bytes: int) -> tuple[str, list[File]]:
+    """The images that a model can be shown, and the text with a line for each one that it cannot."""
+    lines, shown = [text] if text.strip() else [], []
+    for image in (file for file in files if file.is_image):
+        if 0 < len(image.data) <= max_bytes:
+            shown.append(image)
+        else:
+            lines.append(f"[The image {image.name} was left out: this model cannot be shown it.]")
+    return "\n".join(lines) or NO_TEXT, shown
+
+
+def image_type(image: File) -> str:
+    """Providers check the type against the bytes, and a JPEG is often saved under a name that ends in .png."""
+    return next((kind for start, kind in _IMAGE_SIGNATURES.items() if image.data.startswith(start)), image.media_type)
+
+
+def image_url(image: File) -> str:
+    return f"data:{image_type(image)};base64,{base64.b64encode(image.data).decode()}"
