@@ -1,0 +1,56 @@
+"""The few system calls that the standard library lacks."""
+
+import ctypes
+import functools
+import os
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.syscall.restype = ctypes.c_long
+
+PR_SET_PDEATHSIG = 1
+PR_SET_SECCOMP = 22
+PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
+
+
+@functools.cache
+def libseccomp() -> ctypes.CDLL:
+    return ctypes.CDLL("libseccomp.so.2")
+
+
+@functools.cache
+def number(name: str) -> int:
+    """A system call's number on this architecture; negative where it has none."""
+    return int(libseccomp().seccomp_syscall_resolve_name(name.encode()))
+
+
+def syscall(name: str, *arguments: int | str | bytes | None) -> int:
+    # Variadic arguments are not widened for us, and the kernel reads whole registers.
+    widened = [
+        ctypes.c_long(each) if isinstance(each, int) else os.fsencode(each) if isinstance(each, str) else each
+        for each in arguments
+    ]
+    result: int = libc.syscall(ctypes.c_long(number(name)), *widened)
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{name}: {os.strerror(code)}", *[each for each in arguments if isinstance(each, str)][:1])
+    return result
+
+
+def prctl(option: int, first: int, second: int | bytes = 0) -> None:
+    syscall("prctl", option, first, second, 0, 0)
+
+
+def drop_capabilities() -> None:
+    """Give up every capability for good: without new privileges, not even root regains them on exec."""
+    version_3 = 0x20080522
+    prctl(PR_SET_NO_NEW_PRIVS, 1)
+    syscall("capset", bytes((ctypes.c_uint32 * 2)(version_3, 0)), bytes(24))
+
+
+def write(path: str, text: str) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, text.encode())
+    finally:
+        os.close(descriptor)

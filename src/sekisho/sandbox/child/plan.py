@@ -1,0 +1,38 @@
+"""What the host tells a sandbox about itself. Both sides import these."""
+
+from typing import NamedTuple
+
+# The first Landlock ABI that covers each of these.
+TRUNCATION, SIGNALS, UNIX_SOCKETS = 3, 6, 9
+
+# What the host may write on the leash. Closing it ends the sandbox, and removes its scratch folder.
+KILL = b"x"  # stop every process, then report
+WAKE = b"w"  # a program is running: watch closely
+KEEP = b"k"  # a successor uses the scratch folder: leave it
+
+
+class Profile(NamedTuple):
+    """The shape of the confinement. It holds no user data, so the fork server may see it."""
+
+    landlock: int
+    namespaces: bool
+    fork: bool
+    network: bool
+    unix_sockets: bool
+
+
+class Plan(NamedTuple):
+    """The particulars, which go straight to the warden."""
+
+    language: str
+    command: list[str]
+    scratch: str
+    workspace: str
+    read: list[str]
+    write: list[str]
+    read_only: list[str]
+    anchored: list[str]
+    env: dict[str, str]
+    memory: int
+    disk: int
+    processes: int

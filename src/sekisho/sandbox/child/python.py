@@ -1,0 +1,56 @@
+"""The Python worker's loop."""
+
+import contextlib
+import io
+import os
+import sys
+import threading
+from typing import Any
+
+from .cell import Notebook, ToolError
+from .channel import Channel
+
+
+def serve(channel: Channel) -> None:
+    _freshen()
+    pid = os.getpid()
+    turn = threading.Lock()  # held between jobs too, so a thread left running cannot call a tool out of turn
+
+    def ask(message: dict[str, Any]) -> dict[str, Any]:
+        if os.getpid() != pid:
+            raise ToolError("Tools cannot be called from a child process.")
+        with turn:
+            return channel.ask(message)
+
+    notebook = Notebook(ask)
+    outcome: dict[str, Any] = {"type": "ready"}
+    while True:
+        outcome = notebook.run(ask(outcome))
+        if os.getpid() != pid:  # the program forked, and its child ran to the end
+            os._exit(0)
+        if "matplotlib.pyplot" in sys.modules:
+            _save_charts()
+
+
+def _save_charts() -> None:
+    try:
+        from . import charts
+
+        charts.show()
+    except Exception as error:
+        with contextlib.suppress(OSError):
+            os.write(2, f"A chart could not be saved: {error}\n".encode(errors="replace"))
+
+
+def _freshen() -> None:
+    """Undo what every child of one server would otherwise share."""
+    # Unbuffered, so that what was printed survives a kill.
+    for name, descriptor in ("stdout", 1), ("stderr", 2):
+        raw = io.FileIO(descriptor, "w", closefd=False)
+        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
+    sys.argv = ["<code>"]
+    sys.path.insert(0, os.getcwd())
+    sys.set_int_max_str_digits(0)  # the timeout covers what this limit is for
+    threading.stack_size(2 << 20)  # stacks count against RLIMIT_DATA
+    if random := sys.modules.get("numpy.random"):
+        random.seed()

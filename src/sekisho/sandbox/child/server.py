@@ -1,0 +1,90 @@
+"""The fork server: a warm interpreter that becomes a sandbox for the price of a fork."""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import signal
+import site
+import socket
+import sys
+import traceback
+
+from . import landlock, namespaces, seccomp, warden
+from .kernel import PR_SET_CHILD_SUBREAPER, libseccomp, number, prctl
+from .plan import Profile
+
+DATA_LIBRARIES = """
+    numpy numpy.random pandas pandas.io.formats.format pandas.io.formats.string pandas.io.formats.csvs
+    matplotlib.pyplot _sekisho.charts PIL.PngImagePlugin openpyxl
+"""
+
+
+def main(descriptor: str, flavour: str, *user_site: str) -> None:
+    host = socket.socket(fileno=int(descriptor))
+    for folder in user_site:
+        site.addsitedir(folder)
+    # Wardens come to this process when their parent exits, and are reaped without a wait.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    abilities = probe()
+    if abilities["landlock"]:
+        prctl(PR_SET_CHILD_SUBREAPER, 1)
+    if flavour == "data":
+        preload()
+    gc.freeze()  # or each child's collector would touch, and so copy, every page
+    host.send(json.dumps(abilities).encode())
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(host, 1024, 4)
+        if not request:
+            os._exit(0)
+        profile = Profile(*json.loads(request))
+        seccomp.allowlist(profile)
+        if os.fork() == 0:
+            host.close()
+            _become_warden(profile, descriptors)
+        for each in descriptors:
+            os.close(each)
+
+
+def _become_warden(profile: Profile, descriptors: list[int]) -> None:
+    leash, control, stdout, stderr = descriptors
+    try:
+        for pipe, stream in (stdout, 1), (stderr, 2):
+            os.dup2(pipe, stream)
+            os.close(pipe)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        warden.main(profile, socket.socket(fileno=leash), socket.socket(fileno=control))
+    except BaseException as error:
+        os.write(2, "".join(traceback.format_exception_only(error)).encode(errors="replace"))
+    finally:
+        os._exit(1)
+
+
+def probe() -> dict[str, int | str]:
+    try:
+        libseccomp()
+    except OSError:
+        return _unable("libseccomp is not installed", "Install the package libseccomp2 (or libseccomp).")
+    if min(number("landlock_create_ruleset"), number("mount_setattr")) < 0:
+        return _unable("libseccomp is too old to know Landlock", "Install libseccomp 2.5.2 or later.")
+    if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+        return _unable("/proc does not list a process's children", "Use a kernel built with CONFIG_PROC_CHILDREN.")
+    try:
+        return {"landlock": landlock.abi(), "no_namespaces": namespaces.probe()}
+    except OSError as error:
+        remedy = "Use Linux 5.13 or later, with landlock in its lsm= boot option."
+        return _unable(f"the kernel offers no Landlock ({error.strerror})", remedy)
+
+
+def _unable(reason: str, remedy: str) -> dict[str, int | str]:
+    return {"landlock": 0, "reason": reason, "remedy": remedy}
+
+
+def preload() -> None:
+    for name in DATA_LIBRARIES.split():
+        # One that is absent or broken says so when a program imports it.
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    if tempfile := sys.modules.get("tempfile"):
+        vars(tempfile)["tempdir"] = None  # each child has its own

@@ -1,0 +1,99 @@
+"""The warden: the one process that outlives the program, and makes sure that nothing else does."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import time
+
+from . import meters, namespaces, worker
+from .kernel import PR_SET_CHILD_SUBREAPER, prctl
+from .plan import KEEP, WAKE, Plan, Profile
+from .scratch import remove
+
+ALERT_MS, IDLE_MS = 20, 1000
+ALERT_FOR = 1.5
+
+
+def main(profile: Profile, leash: socket.socket, control: socket.socket) -> None:
+    with leash.makefile("rb") as lines:  # the host sends nothing more until the worker is ready
+        plan = Plan(*json.loads(lines.readline()))
+    if profile.namespaces:
+        namespaces.become_init()
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 receives only the signals it has handlers for
+    disk = meters.Disk(plan.write, plan.disk)
+    if (pid := os.fork()) == 0:
+        leash.close()
+        worker.main(profile, plan, control)
+    control.close()
+    try:
+        verdict = watch(pid, plan, disk, leash)
+    finally:
+        kill_all()
+    heard = b""
+    with contextlib.suppress(OSError):
+        leash.send(json.dumps(verdict).encode())
+        while more := leash.recv(4096):  # the host may still want the files
+            heard = more
+    if not heard.endswith(KEEP):
+        remove(plan.scratch)
+    leash.close()
+    os._exit(0)
+
+
+def watch(pid: int, plan: Plan, disk: meters.Disk, leash: socket.socket) -> str | int:
+    """Wait for the end. Returns the name of the limit that was passed, or the worker's exit code."""
+    events = select.poll()
+    events.register(leash, select.POLLIN)
+    events.register(os.pidfd_open(pid), select.POLLIN)
+    inherited = meters.resident("self")
+    alert_until, last_cpu = time.monotonic() + ALERT_FOR, 0
+    while True:
+        ready = dict(events.poll(ALERT_MS if time.monotonic() < alert_until else IDLE_MS))
+        if leash.fileno() in ready and not _woken(leash):
+            return "released"
+        if (code := reap().get(pid)) is not None:
+            return code
+        family = meters.descendants(plan.processes + 1)
+        threads, cpu = meters.activity(family)
+        if len(family) > plan.processes or threads > plan.processes * worker.THREADS_PER_PROCESS:
+            return "processes"
+        if meters.memory_exceeds(family, plan.memory + inherited):
+            return "memory"
+        if disk.exceeded(family):
+            return "disk"
+        if ready or cpu != last_cpu:
+            alert_until, last_cpu = time.monotonic() + ALERT_FOR, cpu
+
+
+def _woken(leash: socket.socket) -> bool:
+    try:
+        return set(leash.recv(4096)) == set(WAKE)
+    except OSError:
+        return False
+
+
+def reap() -> dict[int, int]:
+    codes = {}
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+    return codes
+
+
+def kill_all() -> None:
+    """Orphans come to the warden however they detached, so it is done when it has no children."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            # As process 1, "everyone" is exactly the sandbox.
+            for pid in [-1] if os.getpid() == 1 else meters.descendants(1 << 22):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            if os.getpid() == 1:
+                os.wait()
+            elif not os.waitpid(-1, os.WNOHANG)[0]:  # a wait could hang on a child that the walk missed
+                time.sleep(0.0005)
+            reap()

@@ -1,0 +1,68 @@
+"""The worker: it confines itself, and only then reads a program."""
+
+import os
+import resource
+import signal
+import socket
+from typing import NoReturn
+
+from . import landlock, meters, namespaces, python, seccomp, shell
+from .channel import Channel
+from .kernel import PR_SET_PDEATHSIG, drop_capabilities, prctl, write
+from .plan import Plan, Profile
+
+DEVICES = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"]
+THREADS_PER_PROCESS = 16
+OPEN_FILES = 1024
+
+
+def main(profile: Profile, plan: Plan, control: socket.socket) -> NoReturn:
+    confine(profile, plan)
+    os.chdir(plan.workspace)
+    os.environ.clear()
+    os.environ.update(plan.env)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if plan.language == "javascript":
+        os.dup2(control.fileno(), 0)
+        os.execv(plan.command[0], plan.command)
+    control.set_inheritable(False)
+    if plan.language == "bash":
+        shell.serve(Channel(control), plan.command)
+    else:
+        python.serve(Channel(control))
+    os._exit(0)
+
+
+def confine(profile: Profile, plan: Plan) -> None:
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.setsid()
+    os.nice(5)  # the warden and the host go first
+    write("/proc/self/oom_score_adj", "1000")
+    limit(profile, plan)
+    if profile.namespaces:
+        namespaces.isolate(plan, DEVICES, profile.network)
+        readable, writable = ["/proc"], namespaces.TEMPORARY
+    else:
+        readable, writable = ["/proc/self"], []
+    drop_capabilities()
+    landlock.restrict(profile, plan.read + readable, plan.write + DEVICES + writable)
+    seccomp.restrict(profile)
+
+
+def limit(profile: Profile, plan: Plan) -> None:
+    tasks = plan.processes * THREADS_PER_PROCESS
+    if not profile.namespaces:  # then the kernel counts all of the user's tasks, so leave room for the others
+        with open("/proc/loadavg", "rb") as load:
+            tasks += 2 * int(load.read().split()[3].partition(b"/")[2])
+    limits = {
+        resource.RLIMIT_CORE: 0,
+        resource.RLIMIT_FSIZE: plan.disk,
+        resource.RLIMIT_NOFILE: OPEN_FILES,
+        resource.RLIMIT_NPROC: tasks,
+    }
+    if plan.language == "python":  # a MemoryError spares the session; V8 and the JVM reserve too much for this
+        limits[resource.RLIMIT_DATA] = meters.data_segment() + plan.memory
+    for kind, wanted in limits.items():
+        ceiling = resource.getrlimit(kind)[1]
+        value = wanted if ceiling == resource.RLIM_INFINITY else min(wanted, ceiling)
+        resource.setrlimit(kind, (value, value))

@@ -1,0 +1,168 @@
+"""The one protocol of all engines. An engine supplies a `Runner`; blocking, async, sessions and tools are here."""
+
+import asyncio
+import contextlib
+import functools
+import queue
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from sekisho.concurrency import events_of, in_thread
+from sekisho.sandbox.job import TICK, Files, Job, Runner, Stopped, ToolCall, new_job, read_files
+from sekisho.sandbox.pool import Pool
+from sekisho.sandbox.records import Execution, Guard, SandboxError
+from sekisho.transcript import Effect
+
+if TYPE_CHECKING:
+    from sekisho.tools import Tool
+
+Answer = Callable[[ToolCall], Awaitable[dict[str, Any]]]
+
+
+class Engine(ABC):
+    """Something that runs code. One engine serves any number of threads and event loops."""
+
+    language: str
+
+    # What the engine is like as a tool.
+    _summary: str
+    _effect: Effect = "workflow"
+    _sends = False
+    _keeps_variables = True
+    _tools: tuple[Any, ...] = ()
+
+    def __init__(self, files: Files = ()) -> None:
+        self._files = read_files(files)
+        self._pools: list[Pool] = []
+
+    @abstractmethod
+    def _runner(self) -> Runner:
+        """A runner that has not started anything yet."""
+
+    @abstractmethod
+    def guards(self) -> list[Guard]:
+        """Which protections are in force for this engine on this host."""
+
+    def session(self) -> "Session":
+        """A run of executions that share variables and files. Use it in `with` or `async with`."""
+        return Session(self)
+
+    def execute(self, code: str, inputs: Mapping[str, Any] | None = None, *, files: Files = ()) -> Execution:
+        """Run a program in a fresh sandbox. `inputs` become its variables, and `files` go into its workspace."""
+        with self.session() as session:
+            return session._run(new_job(code, inputs, files, last=True))
+
+    async def aexecute(self, code: str, inputs: Mapping[str, Any] | None = None, *, files: Files = ()) -> Execution:
+        """`execute` for async code. Cancelling it stops the program."""
+        async with self.session() as session:
+            return await session._arun(new_job(code, inputs, files, last=True))
+
+    def as_tool(
+        self,
+        *,
+        name: str | None = None,
+        summary: str | None = None,
+        max_sessions: int = 200,
+        idle_seconds: float = 1800,
+        **contract: Any,
+    ) -> "Tool":
+        """This engine as a tool with one session for each thread. `contract` takes the options of `@tool`."""
+        from sekisho.sandbox.tool import build
+
+        self._pools.append(pool := Pool(max_sessions, idle_seconds))
+        return build(self, pool, name, summary or self._summary, contract)
+
+    def close(self) -> None:
+        """End the sessions that this engine keeps as a tool. It can still be used afterwards."""
+        for pool in self._pools:
+            pool.close()
+
+
+class Session:
+    """Executions that share an interpreter and a workspace. They run one at a time."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._runner = engine._runner()
+        self._unsent = engine._files
+        self._turn = threading.Lock()
+        self._job: Job | None = None
+        self._closed = False
+        self._release = weakref.finalize(self, self._runner.close)
+        self._release.atexit = False  # a sandbox cleans up after a host that exits, however it exits
+
+    def execute(self, code: str, inputs: Mapping[str, Any] | None = None, *, files: Files = ()) -> Execution:
+        """Run a program that sees what earlier ones left."""
+        return self._run(new_job(code, inputs, files))
+
+    async def aexecute(self, code: str, inputs: Mapping[str, Any] | None = None, *, files: Files = ()) -> Execution:
+        """`execute` for async code. Cancelling it stops the program, and the variables are lost."""
+        return await self._arun(new_job(code, inputs, files))
+
+    def _run(self, job: Job) -> Execution:
+        while not self._turn.acquire(timeout=TICK):
+            job.check()
+        try:
+            self._job = job
+            if self._closed:
+                raise Stopped
+            job.files = self._unsent + job.files
+            execution = self._runner.run(job)
+            self._unsent = ()
+            return execution
+        except Stopped:
+            raise SandboxError("The session is closed. Open another with engine.session().") from None
+        finally:
+            self._job = None
+            self._turn.release()
+
+    async def _arun(self, job: Job, answer: Answer | None = None) -> Execution:
+        """Run the job in a thread, while this task serves its tool calls: what they raise is raised here."""
+        answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        loop = asyncio.get_running_loop()
+
+        def ask(report: Callable[[ToolCall], None], call: ToolCall) -> dict[str, Any]:
+            loop.call_soon_threadsafe(report, call)
+            while True:
+                with contextlib.suppress(queue.Empty):
+                    return answers.get(timeout=TICK)
+                job.check()
+
+        async def work(report: Callable[[ToolCall], None]) -> Execution:
+            if answer:
+                job.ask = functools.partial(ask, report)
+            running = asyncio.ensure_future(in_thread(self._run, job))
+            try:
+                return await asyncio.shield(running)
+            except asyncio.CancelledError:
+                job.stop.set()
+                await asyncio.gather(running, return_exceptions=True)  # so that the program is dead by now
+                raise
+
+        async with contextlib.aclosing(events_of(work)) as events:  # type: ignore[type-var]
+            while isinstance(event := await anext(events), ToolCall):
+                assert answer
+                answers.put(await answer(event))
+            return event
+
+    def close(self) -> None:
+        """Stop what runs, and remove the session's processes and temporary files."""
+        self._closed = True
+        if job := self._job:
+            job.stop.set()
+        with self._turn:
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await in_thread(self.close)

@@ -1,0 +1,142 @@
+"""The host's handle on its fork servers, and what they found this host to offer."""
+
+import atexit
+import contextlib
+import json
+import os
+import site
+import socket
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sekisho.sandbox.child.plan import Profile
+from sekisho.sandbox.records import SandboxError
+
+CHILD = Path(__file__).resolve().parent / "child"
+START_SECONDS = 120
+
+# Loads the child package under a name of its own, without the sekisho package around it.
+BOOT = """
+import importlib, sys, types
+package = sys.modules["_sekisho"] = types.ModuleType("_sekisho")
+package.__path__ = [sys.argv[1]]
+importlib.import_module("_sekisho." + sys.argv[2]).main(*sys.argv[3:])
+"""
+# A thread pool does not survive a fork, and its stacks would count against the memory limit.
+PYTHON_ENV = {
+    "LANG": "C.UTF-8",
+    "MPLBACKEND": "module://_sekisho.charts",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+}
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """`landlock` is the ABI, or 0 with a `reason` and a `remedy`. `no_namespaces` is a reason too."""
+
+    landlock: int
+    no_namespaces: str = ""
+    reason: str = ""
+    remedy: str = ""
+
+
+def command(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-I", "-X", "utf8", "-c", BOOT, str(CHILD), module, *arguments]
+
+
+def user_site() -> list[str]:
+    return [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+
+
+def chart_cache() -> Path:
+    """Where matplotlib keeps its list of fonts, which takes seconds to make."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sekisho", "matplotlib")
+
+
+class ForkServer:
+    def __init__(self, flavour: str) -> None:
+        self._flavour = flavour
+        self.forget()
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], socket.socket, Abilities] | None = None
+
+    def abilities(self) -> Abilities:
+        with self._lock:
+            return self._ensure()[1]
+
+    def fork(self, profile: Profile, descriptors: list[int]) -> None:
+        with self._lock:
+            socket.send_fds(self._ensure()[0], [json.dumps(profile).encode()], descriptors)
+
+    def _ensure(self) -> tuple[socket.socket, Abilities]:
+        if self._running and self._running[0].poll() is not None:
+            self.stop()
+        self._running = self._running or self._start()
+        return self._running[1:]
+
+    def _start(self) -> tuple["subprocess.Popen[bytes]", socket.socket, Abilities]:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
+        loader = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+        with theirs:
+            process = subprocess.Popen(
+                command("server", str(theirs.fileno()), self._flavour, *user_site()),
+                env=PYTHON_ENV | loader | {"PATH": os.defpath, "MPLCONFIGDIR": str(chart_cache())},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # away from the terminal, and from its Ctrl-C
+            )
+        try:
+            ours.settimeout(START_SECONDS)
+            abilities = Abilities(**json.loads(ours.recv(4096)))
+        except BaseException as error:
+            ours.close()
+            process.kill()
+            said = process.communicate()[1].decode(errors="replace")[-2000:]
+            if isinstance(error, OSError | ValueError):
+                raise SandboxError(f"The sandbox's fork server did not start: {said or error}") from None
+            raise
+        assert process.stderr
+        process.stderr.close()
+        return process, ours, abilities
+
+    def stop(self) -> None:
+        if self._running:
+            (process, connection, _), self._running = self._running, None
+            connection.close()
+            process.kill()
+            process.wait()
+
+
+# Two, so that plain code never waits for pandas to load, nor pays for forking it.
+PLAIN, DATA = ForkServer("plain"), ForkServer("data")
+for _server in PLAIN, DATA:
+    atexit.register(_server.stop)
+    with contextlib.suppress(AttributeError):  # Windows does not fork
+        os.register_at_fork(after_in_child=_server.forget)
+
+
+def abilities() -> Abilities:
+    """What this host offers, less what the environment asks to do without, to try out how an older host behaves."""
+    if sys.platform != "linux":
+        return Abilities(0, reason="Landlock exists only on Linux", remedy="Run under Linux, in a VM or in WSL 2.")
+    found = PLAIN.abilities()
+    if os.environ.get("SEKISHO_NAMESPACES") == "0":
+        found = replace(found, no_namespaces="SEKISHO_NAMESPACES is 0")
+    if ceiling := os.environ.get("SEKISHO_LANDLOCK_ABI"):
+        if not ceiling.isdecimal():
+            raise SandboxError(f"SEKISHO_LANDLOCK_ABI is {ceiling!r}. Set it to a whole number, or unset it.")
+        found = replace(found, landlock=min(found.landlock, int(ceiling)))
+    if not (found.landlock or found.reason):
+        found = replace(found, reason="SEKISHO_LANDLOCK_ABI is 0", remedy="Unset it.")
+    return found

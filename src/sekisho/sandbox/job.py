@@ -1,0 +1,98 @@
+"""One program to run, checked before any engine sees it, and the protocol that an engine's runner keeps."""
+
+import keyword
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, Protocol
+
+import msgspec
+
+from sekisho.sandbox.records import Execution
+from sekisho.transcript import File
+
+MAX_JOB = 64 << 20
+TICK = 0.05  # how soon a runner notices `stop`
+
+Files = Mapping[str, bytes | str] | Iterable[File | str | os.PathLike[str]]
+
+
+class ToolCall(msgspec.Struct, tag="call"):
+    name: str
+    arguments: dict[str, Any]
+
+
+class Stopped(BaseException):
+    """Nobody wants the result any more."""
+
+
+@dataclass
+class Job:
+    code: str
+    inputs: dict[str, Any]
+    files: tuple[File, ...] = ()
+    last: bool = False  # nothing follows in this session
+    tools: dict[str, dict[str, Any]] = field(default_factory=dict)
+    ask: Callable[[ToolCall], dict[str, Any]] = lambda call: {"error": "Tools can be called only inside an agent."}
+    stop: threading.Event = field(default_factory=threading.Event)
+
+    def check(self) -> None:
+        if self.stop.is_set():
+            raise Stopped
+
+
+class Runner(Protocol):
+    """What stands behind one session. It is called by one thread at a time."""
+
+    def run(self, job: Job) -> Execution:
+        """Block until the program ends. If anything is raised, the program has been stopped."""
+
+    def close(self) -> None:
+        """Release everything. This may be called twice."""
+
+
+def new_job(code: str, inputs: Mapping[str, Any] | None, files: Files, *, last: bool = False) -> Job:
+    if not isinstance(code, str):
+        raise TypeError(f"The code must be a str, not {type(code).__name__}.")
+    checked = {name: _input(name, value) for name, value in (inputs or {}).items()}
+    if len(code) + sum(map(len, checked.values())) > MAX_JOB:
+        raise ValueError(f"The code and its inputs exceed {MAX_JOB >> 20} MB. Pass large data in files=.")
+    # An editor's byte order mark is no part of the program, and a lone surrogate cannot be sent as it is.
+    code = code.removeprefix("\ufeff").encode(errors="backslashreplace").decode()
+    return Job(code, {name: msgspec.json.decode(text) for name, text in checked.items()}, read_files(files), last)
+
+
+def _input(name: str, value: Any) -> bytes:
+    if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
+        raise ValueError(f"The input {name!r} cannot be a variable. Name it with letters, digits and underscores.")
+    try:
+        return msgspec.json.encode(value, enc_hook=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"The input {name!r} is not JSON data ({error}). Convert it, or pass a file.") from None
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def read_files(files: Files) -> tuple[File, ...]:
+    if isinstance(files, str | os.PathLike | File):
+        files = [files]
+    if isinstance(files, Mapping):
+        files = [File(name, data.encode() if isinstance(data, str) else data) for name, data in files.items()]
+    read = tuple(each if isinstance(each, File) else File.read(each) for each in files)
+    seen = set()
+    for file in read:
+        path = PurePosixPath(Path(file.name).as_posix())
+        if not path.parts or Path(file.name).anchor or ".." in path.parts or "\0" in file.name:
+            raise ValueError(f"The file name {file.name!r} is not inside the workspace. Give a relative path.")
+        if path in seen:
+            raise ValueError(f"Two files are named {file.name!r}. Name them apart, as in files={{name: data}}.")
+        seen.add(path)
+    return read

@@ -1,0 +1,130 @@
+"""The engines that run on this machine."""
+
+import functools
+import importlib.util
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+from sekisho.errors import require
+from sekisho.sandbox import forkserver, guards, native
+from sekisho.sandbox.engine import Engine
+from sekisho.sandbox.job import Job, Runner
+from sekisho.sandbox.policy import Options, new_policy
+from sekisho.sandbox.records import Guard, SandboxError
+from sekisho.sandbox.repositories import Repositories
+from sekisho.sandbox.runner import Box, LocalRunner
+
+USES_DATA = re.compile(r"\b(numpy|pandas|matplotlib|openpyxl|seaborn|scipy|sklearn)\b")
+
+
+class Local(Engine):
+    _returns_files = True
+
+    def __init__(self, options: Options, tools: Iterable[Any] = ()) -> None:
+        self._policy = policy = new_policy(options)
+        super().__init__(options.get("files", ()))
+        self._tools = tuple(tools)
+        self._sends = policy.network
+        self._effect = "write" if policy.writable or policy.network else "workflow"
+
+    @functools.cached_property
+    def _host(self) -> forkserver.Abilities:
+        return forkserver.abilities()
+
+    def _obstacle(self) -> tuple[str, str] | None:
+        """Why nothing can be run, and what to do about it."""
+        return None if self._host.landlock else (self._host.reason, self._host.remedy)
+
+    def _command(self, root: Path) -> list[str]:
+        return []
+
+    def _server(self, job: Job) -> forkserver.ForkServer:
+        return forkserver.PLAIN
+
+    def guards(self) -> list[Guard]:
+        if obstacle := self._obstacle():
+            return guards.refused(*obstacle)
+        profile = native.profile(self.language, self._policy, self._host)
+        return guards.native(self.language, self._policy, profile, self._host)
+
+    def _runner(self) -> Runner:
+        return LocalRunner(self._policy, self._start, self._returns_files)
+
+    def _start(self, scratch: Path, root: Path, job: Job) -> Box:
+        if obstacle := self._obstacle():
+            raise SandboxError("No sandbox can be set up, so nothing was run: {}. {}".format(*obstacle))
+        return self._box(scratch, root, job)
+
+    def _box(self, scratch: Path, root: Path, job: Job) -> Box:
+        policy = self._policy
+        profile = native.profile(self.language, policy, self._host)
+        repositories = Repositories(policy.writable if policy.protect_git and profile.namespaces else ())
+        plan = native.plan(self.language, self._command(root), policy, scratch, root, repositories.pinned)
+        return native.NativeBox(self._server(job), profile, plan, policy.output, repositories)
+
+
+class Python(Local):
+    """CPython, with the packages of this environment.
+
+    Args:
+        tools: What a program may call as functions, through the gate, when this engine is an agent's tool.
+        tier: "native" needs Linux with Landlock. "portable" is WebAssembly, and has only the standard library.
+        options: Limits and grants.
+    """
+
+    language = "python"
+    _summary = "Run Python code. Print what you need to see. Variables persist."
+
+    def __init__(
+        self,
+        *,
+        tools: Iterable[Any] = (),
+        tier: Literal["auto", "native", "portable"] = "auto",
+        **options: Unpack[Options],
+    ) -> None:
+        if tier not in ("auto", "native", "portable"):
+            raise ValueError(f"tier is 'auto', 'native' or 'portable', not {tier!r}.")
+        super().__init__(options, tools)
+        self._tier = tier
+
+    def _server(self, job: Job) -> forkserver.ForkServer:
+        return forkserver.DATA if USES_DATA.search(job.code) else forkserver.PLAIN
+
+
+class JavaScript(Local):
+    """JavaScript on deno. It takes the same `tools` and `options` as `Python`."""
+
+    language = "javascript"
+    _summary = "Run JavaScript code. Use console.log for what you need to see. Variables persist."
+
+    def __init__(self, *, tools: Iterable[Any] = (), **options: Unpack[Options]) -> None:
+        super().__init__(options, tools)
+
+    def _obstacle(self) -> tuple[str, str] | None:
+        if not importlib.util.find_spec("deno"):
+            return "deno is not installed", "In your clone of Sekisho, run: pip install '.[js]'"
+        return super()._obstacle()
+
+    def _command(self, root: Path) -> list[str]:
+        return [require("deno", "js").find_deno_bin()]
+
+
+class Shell(Local):
+    """Bash, with the system's programs. It takes the same `options` as `Python`; `inputs` are exported variables."""
+
+    language = "bash"
+    _summary = "Run a bash command in the workspace."
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__(options)
+        # What a build changes in the user's own folder stays there, and would only swell the transcript.
+        self._returns_files = self._policy.workspace is None
+
+    def _obstacle(self) -> tuple[str, str] | None:
+        return super()._obstacle() or (None if shutil.which("bash") else ("bash is not on PATH", "Install bash."))
+
+    def _command(self, root: Path) -> list[str]:
+        return [shutil.which("bash") or "bash", "--norc"]
