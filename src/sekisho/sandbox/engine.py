@@ -91,7 +91,6 @@ class Session:
         self._job: Job | None = None
         self._closed = False
         self._release = weakref.finalize(self, self._runner.close)
-        self._release.atexit = False  # a sandbox cleans up after a host that exits, however it exits
 
     def execute(self, code: str, inputs: Mapping[str, Any] | None = None, *, files: Files = ()) -> Execution:
         """Run a program that sees what earlier ones left."""

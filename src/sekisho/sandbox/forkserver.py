@@ -53,9 +53,9 @@ def user_site() -> list[str]:
     return [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
 
 
-def chart_cache() -> Path:
-    """Where matplotlib keeps its list of fonts, which takes seconds to make."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sekisho", "matplotlib")
+def cache(name: str) -> Path:
+    """A place for what takes seconds to make, such as matplotlib's list of fonts."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sekisho", name)
 
 
 class ForkServer:
@@ -88,7 +88,7 @@ class ForkServer:
         with theirs:
             process = subprocess.Popen(
                 command("server", str(theirs.fileno()), self._flavour, *user_site()),
-                env=PYTHON_ENV | loader | {"PATH": os.defpath, "MPLCONFIGDIR": str(chart_cache())},
+                env=PYTHON_ENV | loader | {"PATH": os.defpath, "MPLCONFIGDIR": str(cache("matplotlib"))},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from sekisho.errors import require
-from sekisho.sandbox import forkserver, guards, native
+from sekisho.sandbox import forkserver, guards, native, portable
 from sekisho.sandbox.engine import Engine
 from sekisho.sandbox.job import Job, Runner
 from sekisho.sandbox.policy import Options, new_policy
@@ -18,6 +18,10 @@ from sekisho.sandbox.repositories import Repositories
 from sekisho.sandbox.runner import Box, LocalRunner
 
 USES_DATA = re.compile(r"\b(numpy|pandas|matplotlib|openpyxl|seaborn|scipy|sklearn)\b")
+DENO_FLAGS = """
+    run --quiet --no-prompt --no-remote --no-npm --no-config --no-lock --no-code-cache --deny-import
+    --allow-env --allow-sys=inspector
+"""
 
 
 class Local(Engine):
@@ -38,7 +42,7 @@ class Local(Engine):
         """Why nothing can be run, and what to do about it."""
         return None if self._host.landlock else (self._host.reason, self._host.remedy)
 
-    def _command(self, root: Path) -> list[str]:
+    def _command(self, scratch: Path, root: Path) -> list[str]:
         return []
 
     def _server(self, job: Job) -> forkserver.ForkServer:
@@ -62,7 +66,8 @@ class Local(Engine):
         policy = self._policy
         profile = native.profile(self.language, policy, self._host)
         repositories = Repositories(policy.writable if policy.protect_git and profile.namespaces else ())
-        plan = native.plan(self.language, self._command(root), policy, scratch, root, repositories.pinned)
+        command = self._command(scratch, root)
+        plan = native.plan(self.language, command, policy, scratch, root, repositories.pinned)
         return native.NativeBox(self._server(job), profile, plan, policy.output, repositories)
 
 
@@ -90,6 +95,25 @@ class Python(Local):
         super().__init__(options, tools)
         self._tier = tier
 
+    @property
+    def _portable(self) -> bool:
+        return self._tier == "portable" or (self._tier == "auto" and not self._host.landlock)
+
+    def _obstacle(self) -> tuple[str, str] | None:
+        if not self._portable:
+            return super()._obstacle()
+        if (missing := portable.obstacle()) and self._tier == "auto":
+            return f"{self._host.reason}, and {missing[0]}", f"{missing[1]}. Or: {self._host.remedy}"
+        return missing
+
+    def guards(self) -> list[Guard]:
+        return guards.portable(self._policy) if self._portable and not self._obstacle() else super().guards()
+
+    def _box(self, scratch: Path, root: Path, job: Job) -> Box:
+        if self._portable:
+            return portable.PortableBox(portable.plan(self._policy, scratch, root), self._policy)
+        return super()._box(scratch, root, job)
+
     def _server(self, job: Job) -> forkserver.ForkServer:
         return forkserver.DATA if USES_DATA.search(job.code) else forkserver.PLAIN
 
@@ -108,8 +132,23 @@ class JavaScript(Local):
             return "deno is not installed", "In your clone of Sekisho, run: pip install '.[js]'"
         return super()._obstacle()
 
-    def _command(self, root: Path) -> list[str]:
-        return [require("deno", "js").find_deno_bin()]
+    def _command(self, scratch: Path, root: Path) -> list[str]:
+        policy = self._policy
+        # Deno's own permissions stand inside the confinement, as a second wall.
+        write = [root, scratch / "home", *policy.write, *policy.aliases]
+        return [
+            require("deno", "js").find_deno_bin(),
+            *DENO_FLAGS.split(),
+            f"--v8-flags=--max-old-space-size={max(policy.memory >> 20, 16)}",
+            _deno_grant("read", [*write, *policy.read]),
+            _deno_grant("write", [*write, Path("/dev/fd/3")]),
+            *(["--allow-net"] if policy.network else []),
+            str(forkserver.CHILD / "driver.js"),
+        ]
+
+
+def _deno_grant(kind: str, paths: list[Path]) -> str:
+    return f"--allow-{kind}=" + ",".join(str(path).replace(",", ",,") for path in paths)
 
 
 class Shell(Local):
@@ -126,5 +165,5 @@ class Shell(Local):
     def _obstacle(self) -> tuple[str, str] | None:
         return super()._obstacle() or (None if shutil.which("bash") else ("bash is not on PATH", "Install bash."))
 
-    def _command(self, root: Path) -> list[str]:
+    def _command(self, scratch: Path, root: Path) -> list[str]:
         return [shutil.which("bash") or "bash", "--norc"]

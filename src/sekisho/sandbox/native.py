@@ -1,4 +1,4 @@
-"""The native tier, from the host: what a sandbox is given, and the four descriptors that join us to it."""
+"""The native tier, from the host: what a sandbox is given, and the descriptors that join us to it."""
 
 import contextlib
 import functools
@@ -103,19 +103,22 @@ class NativeBox:
         self._woken = time.monotonic()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             (self._leash, leash), (self._control, control) = _sockets(ours, theirs), _sockets(ours, theirs)
-            pipes = [_pipe(ours, theirs), _pipe(ours, theirs)]
+            (self._stdout_pipe, stdout), (self._stderr_pipe, stderr) = _pipe(ours, theirs), _pipe(ours, theirs)
+            self._reports, far = self._control.fileno(), [leash.fileno(), stdout, stderr, control.fileno()]
+            if plan.language == "javascript":  # deno can write to a socket only asynchronously
+                self._reports, reports = _pipe(ours, theirs)
+                far.append(reports)
             try:
                 self._leash.settimeout(PATIENCE)
-                server.fork(profile, [leash.fileno(), control.fileno(), pipes[0][1], pipes[1][1]])
+                server.fork(profile, far)
                 theirs.close()
                 self._leash.sendall(json.dumps(plan).encode() + b"\n")
             except OSError as error:
                 raise SandboxError(f"The sandbox could not be started: {error}") from error
             self._descriptors = ours.pop_all()
         self._control.setblocking(False)
-        self._stdout_pipe, self._stderr_pipe = pipes[0][0], pipes[1][0]
         self._events = select.poll()
-        for each in self._leash, self._control, self._stdout_pipe, self._stderr_pipe:
+        for each in self._leash, self._reports, self._stdout_pipe, self._stderr_pipe:
             self._events.register(each, select.POLLIN)
 
     def send(self, line: bytes) -> None:
@@ -142,11 +145,11 @@ class NativeBox:
             raise Ended(self._verdict())
         if self._outbox:
             self._flush()
-        return self._message() if ready.get(self._control.fileno(), 0) & ~select.POLLOUT else None
+        return self._message() if ready.get(self._reports, 0) & ~select.POLLOUT else None
 
     def _message(self) -> bytes | None:
         try:
-            data = self._control.recv(CHUNK)
+            data = os.read(self._reports, CHUNK)
         except OSError:
             data = b""
         if not data:

@@ -58,7 +58,9 @@ class Notebook:
             parts.append((ast.Expression(last.value), "eval"))
         programs = [compile(part, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT) for part, mode in parts]
         if any(program.co_flags & COROUTINE for program in programs):
-            return self.wait(self._evaluate_async(programs))
+            import asyncio
+
+            return asyncio.run(self._evaluate_async(programs))
         return [eval(program, self._names) for program in programs][-1]
 
     async def _evaluate_async(self, programs: list[types.CodeType]) -> object:
@@ -68,11 +70,6 @@ class Notebook:
             if program.co_flags & COROUTINE:
                 value = await value
         return value
-
-    def wait(self, coroutine: Any) -> object:
-        import asyncio
-
-        return asyncio.run(coroutine)
 
     def _function(self, name: str, parameters: list[str]) -> Callable[..., Any]:
         def call(*values: Any, **arguments: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator
 
@@ -62,6 +63,10 @@ def memory_exceeds(family: list[int], limit: int) -> bool:
     return sum(share or resident(pid) for pid, share in zip(family, shares, strict=True)) > limit
 
 
+def _size(status: os.stat_result) -> int:
+    return status.st_blocks * 512 if hasattr(status, "st_blocks") else status.st_size
+
+
 class Disk:
     """What was written since the start. The folders are walked only once their file system has lost enough room."""
 
@@ -77,8 +82,8 @@ class Disk:
         total = 0.0
         for path in self._volumes:
             with contextlib.suppress(OSError):
-                volume = os.statvfs(path)
-                total += volume.f_bfree * volume.f_frsize / self._limit + volume.f_ffree / MAX_FILES
+                total += shutil.disk_usage(path).free / self._limit
+                total += os.statvfs(path).f_ffree / MAX_FILES if hasattr(os, "statvfs") else 0
         return total
 
     def exceeded(self, family: list[int]) -> bool:
@@ -86,7 +91,7 @@ class Disk:
         self._most_free = max(self._most_free, free)
         if self._most_free - free < self._headroom:
             return False
-        sizes = {(each.st_dev, each.st_ino): each.st_blocks * 512 for each in self._written(family)}
+        sizes = {(each.st_dev, each.st_ino): _size(each) for each in self._written(family)}
         used = max(sum(sizes.values()) / self._limit, len(sizes) / MAX_FILES)
         self._most_free, self._headroom = free, max(1 - used, 0.05)
         return used > 1
@@ -96,7 +101,7 @@ class Disk:
         while pending:
             path = pending.pop()
             with contextlib.suppress(OSError):
-                if (status := os.lstat(path)).st_ctime >= self._since:
+                if max((status := os.lstat(path)).st_ctime, status.st_mtime) >= self._since:
                     yield status
                 if not os.path.islink(path):
                     pending += (os.path.join(path, name) for name in _list(path))

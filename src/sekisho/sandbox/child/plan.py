@@ -10,6 +10,9 @@ KILL = b"x"  # stop every process, then report
 WAKE = b"w"  # a program is running: watch closely
 KEEP = b"k"  # a successor uses the scratch folder: leave it
 
+# How the portable tier's process says that a limit was passed.
+EXITS = {"disk": 86, "memory": 87}
+
 
 class Profile(NamedTuple):
     """The shape of the confinement. It holds no user data, so the fork server may see it."""

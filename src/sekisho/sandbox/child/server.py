@@ -35,7 +35,7 @@ def main(descriptor: str, flavour: str, *user_site: str) -> None:
     gc.freeze()  # or each child's collector would touch, and so copy, every page
     host.send(json.dumps(abilities).encode())
     while True:
-        request, descriptors, _, _ = socket.recv_fds(host, 1024, 4)
+        request, descriptors, _, _ = socket.recv_fds(host, 1024, 5)
         if not request:
             os._exit(0)
         profile = Profile(*json.loads(request))
@@ -48,13 +48,13 @@ def main(descriptor: str, flavour: str, *user_site: str) -> None:
 
 
 def _become_warden(profile: Profile, descriptors: list[int]) -> None:
-    leash, control, stdout, stderr = descriptors
+    leash, stdout, stderr, *control = descriptors
     try:
         for pipe, stream in (stdout, 1), (stderr, 2):
             os.dup2(pipe, stream)
             os.close(pipe)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        warden.main(profile, socket.socket(fileno=leash), socket.socket(fileno=control))
+        warden.main(profile, socket.socket(fileno=leash), control)
     except BaseException as error:
         os.write(2, "".join(traceback.format_exception_only(error)).encode(errors="replace"))
     finally:

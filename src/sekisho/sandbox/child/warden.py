@@ -17,7 +17,7 @@ ALERT_MS, IDLE_MS = 20, 1000
 ALERT_FOR = 1.5
 
 
-def main(profile: Profile, leash: socket.socket, control: socket.socket) -> None:
+def main(profile: Profile, leash: socket.socket, control: list[int]) -> None:
     with leash.makefile("rb") as lines:  # the host sends nothing more until the worker is ready
         plan = Plan(*json.loads(lines.readline()))
     if profile.namespaces:
@@ -28,7 +28,8 @@ def main(profile: Profile, leash: socket.socket, control: socket.socket) -> None
     if (pid := os.fork()) == 0:
         leash.close()
         worker.main(profile, plan, control)
-    control.close()
+    for descriptor in control:
+        os.close(descriptor)
     try:
         verdict = watch(pid, plan, disk, leash)
     finally:

@@ -16,20 +16,24 @@ THREADS_PER_PROCESS = 16
 OPEN_FILES = 1024
 
 
-def main(profile: Profile, plan: Plan, control: socket.socket) -> NoReturn:
+def main(profile: Profile, plan: Plan, control: list[int]) -> NoReturn:
     confine(profile, plan)
     os.chdir(plan.workspace)
     os.environ.clear()
     os.environ.update(plan.env)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if plan.language == "javascript":
-        os.dup2(control.fileno(), 0)
+        jobs, reports = control
+        os.dup2(jobs, 0)
+        os.dup2(reports, 3)
+        os.closerange(4, max(control) + 1)
         os.execv(plan.command[0], plan.command)
-    control.set_inheritable(False)
+    os.set_inheritable(control[0], False)
+    channel = Channel(socket.socket(fileno=control[0]))
     if plan.language == "bash":
-        shell.serve(Channel(control), plan.command)
+        shell.serve(channel, plan.command)
     else:
-        python.serve(Channel(control))
+        python.serve(channel)
     os._exit(0)
 
 

@@ -1,0 +1,135 @@
+"""The portable tier, from the host. It uses only pipes and threads, so that it asks nothing of the platform."""
+
+import contextlib
+import importlib.util
+import io
+import json
+import os
+import queue
+import secrets
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from sekisho.sandbox import forkserver
+from sekisho.sandbox.child.plan import EXITS, Plan
+from sekisho.sandbox.policy import Policy
+from sekisho.sandbox.records import Output, SandboxError
+from sekisho.sandbox.runner import MAX_MESSAGE, Ended
+
+CHUNK = 1 << 16
+
+
+def obstacle() -> tuple[str, str] | None:
+    if importlib.util.find_spec("eryx"):
+        return None
+    install = "run, in your clone of Sekisho: pip install '.[portable]'"
+    if sys.version_info < (3, 12):
+        return "the portable tier needs Python 3.12 or later", f"Switch to such a Python, then {install}"
+    return "the portable tier is not installed", f"To get it, {install}"
+
+
+def plan(policy: Policy, scratch: Path, root: Path) -> Plan:
+    read = [str(path) for path in policy.read if path not in policy.writable]
+    write = [str(path) for path in (root, scratch / "home", *policy.write)]
+    env = {"HOME": "/tmp", "TMPDIR": "/tmp"} | policy.env
+    return Plan("python", [], str(scratch), str(root), read, write, [], [], env, policy.memory, policy.disk, 1)
+
+
+class PortableBox:
+    def __init__(self, plan: Plan, policy: Policy) -> None:
+        self.stdout, self.stderr = Output(policy.output), Output(policy.output)
+        self._mark = secrets.token_hex(16).encode()
+        # One reader hands a report over when the other has seen its mark, and neither runs ahead of the host.
+        self._reports: queue.Queue[bytes | None] = queue.Queue(1)
+        self._in_step = threading.Barrier(2)
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._process = process = _start()
+        self._threads = [
+            _thread(self._read, process.stdout, lambda data: self.stdout.add(data)),
+            _thread(self._read, process.stderr, lambda data: self.stderr.add(data)),
+            _thread(self._write, process.stdin),
+        ]
+        self.send(json.dumps([self._mark.decode(), policy.network, plan]).encode() + b"\n")
+
+    def _read(self, stream: io.BufferedReader, keep: Callable[[bytes], None]) -> None:
+        held = b""  # a line break, which belongs to the mark if one follows
+        with stream:
+            while line := stream.readline(CHUNK):
+                if not line.startswith(self._mark):
+                    keep(held + line.removesuffix(b"\n"))
+                    held = b"\n" if line.endswith(b"\n") else b""
+                    continue
+                held = b""
+                if not line.endswith(b"\n"):
+                    line += stream.readline(MAX_MESSAGE)
+                with contextlib.suppress(threading.BrokenBarrierError, queue.Full):
+                    self._in_step.wait()
+                    if stream is self._process.stdout:
+                        self._reports.put_nowait(line.removeprefix(self._mark))
+        keep(held)
+        self._in_step.abort()
+        with contextlib.suppress(queue.Full):
+            self._reports.put_nowait(None)
+
+    def _write(self, stream: IO[bytes]) -> None:
+        with contextlib.suppress(OSError), stream:
+            while line := self._outbox.get():
+                stream.write(line)
+                stream.flush()
+
+    def send(self, line: bytes) -> None:
+        self._outbox.put(line)
+
+    def receive(self, timeout: float) -> bytes | None:
+        with contextlib.suppress(queue.Empty):
+            if report := self._reports.get(timeout=timeout):
+                return report
+        if (code := self._process.poll()) is None:
+            return None
+        raise Ended(next((limit for limit, exit_code in EXITS.items() if exit_code == code), code))
+
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def audit(self) -> tuple[str, ...]:
+        return ()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._outbox.put(None)
+        for thread in self._threads:
+            if thread is not threading.current_thread():  # the collector may close a session from any thread
+                thread.join()
+
+    def release(self, keep_scratch: bool) -> None:
+        pass
+
+
+def _start() -> "subprocess.Popen[bytes]":
+    # eryx unpacks native code into the temporary folder and loads it again later, so that must be the user's own.
+    cache = forkserver.cache("eryx")
+    needed = {name: os.environ[name] for name in ("SYSTEMROOT", "LD_LIBRARY_PATH") if name in os.environ}
+    try:
+        cache.mkdir(0o700, parents=True, exist_ok=True)
+        return subprocess.Popen(
+            forkserver.command("wasm", *forkserver.user_site()),
+            env=needed | dict.fromkeys(("TMPDIR", "TMP"), str(cache)),
+            cwd=cache,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise SandboxError(f"The portable tier did not start: {error}. XDG_CACHE_HOME must be writable.") from error
+
+
+def _thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, name="sekisho-portable", daemon=True)
+    thread.start()
+    return thread
