@@ -1,0 +1,162 @@
+"""The engine's process, as its callers see it.
+
+In a process of its own, the engine cannot write to the user's terminal, hold the GIL while it loads or take the
+program down with it, and its memory is given back when the last model that uses it goes.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import queue
+import subprocess
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sekisho.models.errors import ContextLengthError, ModelError
+from sekisho.models.local.weights import environment, explain, script
+from sekisho.transcript import Record
+
+_LONGEST_TOKEN = 128  # In characters. It lets a huge prompt be refused without being tokenised.
+
+
+class Job(Record, frozen=True):
+    """Text to continue. `markers` are the control tokens that are wanted in the output."""
+
+    prompt: str
+    window: int
+    max_tokens: int
+    temperature: float
+    grammar: str | None
+    markers: tuple[str, ...]
+
+
+class End(Record, frozen=True):
+    input_tokens: int
+    output_tokens: int
+    cut_off: bool
+
+
+class GrammarError(ModelError):
+    """The engine cannot compile a job's grammar."""
+
+
+class Engine:
+    """One loaded model, for any number of threads and event loops. It starts again if its process has died."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._ids = itertools.count()
+        self._lock = threading.Lock()
+        self._process: _Process | None = None
+
+    async def generate(self, job: Job, take: Callable[[str], bool]) -> End:
+        """Give `take` the text of each token, for as long as it returns True. Cancelling stops the job."""
+        _check_size(len(job.prompt) // _LONGEST_TOKEN, job.window)
+        loop, number = asyncio.get_running_loop(), next(self._ids)
+        inbox: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+        process = self._running()
+        process.start(number, job, lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message))
+        size = tokens = 0
+        try:
+            while True:
+                match await inbox.get():
+                    case {"size": size}:
+                        _check_size(size, job.window)
+                    case {"text": text}:
+                        tokens += 1
+                        if not take(text):
+                            return End(size, tokens, cut_off=False)
+                    case {"finish": finish, "tokens": tokens}:
+                        return End(size, tokens, cut_off=finish == "length")
+                    case {"error": error}:
+                        kind = GrammarError if not tokens and "grammar" in error.lower() else ModelError
+                        raise kind(f"The embedded model in {self._folder} failed: {error}")
+        finally:
+            process.stop(number)
+
+    def _running(self) -> "_Process":
+        with self._lock:
+            if self._process is None or not self._process.usable:
+                self._process = _Process(self._folder)
+                weakref.finalize(self, self._process.kill)
+            return self._process
+
+
+def _check_size(tokens: int, window: int) -> None:
+    if tokens >= window:
+        raise ContextLengthError(
+            f"The prompt has at least {tokens:,} tokens, and the model holds {window:,} with its reply. "
+            "Shorten it, or give the agent a context policy."
+        )
+
+
+class _Process:
+    """A running `worker.py`. Threads serve its pipes, so that no caller waits on one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._owner = os.getpid()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the process has ended)
+        self._child = subprocess.Popen(
+            [*script("worker.py"), str(folder)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment(),
+        )
+        self._outbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._listeners: dict[int, Callable[[dict[str, Any]], object]] = {}
+        self._failure = ""
+        for work in (self._write, self._read):
+            threading.Thread(target=work, name="sekisho-local", daemon=True).start()
+
+    @property
+    def usable(self) -> bool:
+        return not self._failure and self._owner == os.getpid()  # A fork has the pipes but not the threads.
+
+    def start(self, number: int, job: Job, listener: Callable[[dict[str, Any]], object]) -> None:
+        self._listeners[number] = listener
+        self._outbox.put({"id": number, **msgspec.structs.asdict(job)})
+        if self._failure:
+            self._deliver({"id": number, "error": self._failure})
+
+    def stop(self, number: int) -> None:
+        del self._listeners[number]
+        self._outbox.put({"id": number})
+
+    def kill(self) -> None:
+        if self.usable:
+            self._child.kill()
+
+    def _write(self) -> None:
+        assert self._child.stdin
+        with contextlib.suppress(OSError), self._child.stdin as pipe:  # `_read` reports a process that has died.
+            while (message := self._outbox.get()) is not None:
+                pipe.write(json.dumps(message).encode() + b"\n")
+                pipe.flush()
+
+    def _read(self) -> None:
+        assert self._child.stdout
+        with self._child.stdout as pipe, self._log as log:
+            for line in pipe:
+                if line.endswith(b"\n"):
+                    self._deliver(json.loads(line))
+            code = self._child.wait()
+            log.seek(0)
+            last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        self._failure = explain(last_words and f"{last_words} (Delete that folder to have it made again.)", code)
+        self._outbox.put(None)
+        for number in list(self._listeners):
+            self._deliver({"id": number, "error": self._failure})
+
+    def _deliver(self, message: dict[str, Any]) -> None:
+        if listener := self._listeners.get(message["id"]):
+            with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
+                listener(message)

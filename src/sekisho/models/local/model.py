@@ -1,0 +1,142 @@
+"""`Local`: a request becomes a prompt and a grammar, and the engine's text becomes a reply."""
+
+import contextlib
+import json
+import threading
+import weakref
+from pathlib import Path
+
+from sekisho.concurrency import in_thread
+from sekisho.errors import require
+from sekisho.models.base import Model, OnDelta, Request
+from sekisho.models.local import prompt, weights
+from sekisho.models.local.engine import End, Engine, GrammarError, Job
+from sekisho.models.local.grammar import grammar
+from sekisho.models.local.syntax import Offer, Reader
+from sekisho.models.local.template import Template
+from sekisho.transcript import Delta, Reply, Usage
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+QUANTIZATIONS = ("Q4K", "Q5K", "Q6K", "Q8_0")
+
+
+class Local(Model):
+    """A model that runs on this machine. It is downloaded, quantised and loaded at its first use.
+
+    Args:
+        name: A repository on the Hugging Face hub, or a folder in the same layout.
+        quantization: "Q4K", "Q5K", "Q6K" or "Q8_0", from smallest to most exact.
+        temperature: 0 takes the likeliest token every time.
+        max_tokens: The most tokens in one reply.
+        grammar: Whether calls and typed answers are decoded under a grammar, so that they cannot be malformed.
+    """
+
+    def __init__(
+        self,
+        name: str | Path = DEFAULT_MODEL,
+        *,
+        quantization: str = "Q6K",
+        temperature: float = 0.0,
+        max_tokens: int = 1024,
+        grammar: bool = True,
+    ) -> None:
+        if quantization not in QUANTIZATIONS:
+            raise ValueError(f"quantization is one of {', '.join(QUANTIZATIONS)}, not {quantization!r}.")
+        if not temperature >= 0:
+            raise ValueError(f"temperature is 0 or more, not {temperature!r}.")
+        if max_tokens < 1:
+            raise ValueError(f"max_tokens is 1 or more, not {max_tokens!r}.")
+        self.name = str(name)
+        self._source, self._quantization = weights.locate(self.name), quantization
+        self._temperature, self._max_tokens, self._grammar = temperature, max_tokens, grammar
+        self._loaded: _Loaded | None = None
+
+    @property
+    def context_window(self) -> int | None:
+        """None until the model has been downloaded."""
+        if self._loaded:
+            return self._loaded.window
+        with contextlib.suppress(OSError, ImportError):
+            return _window(weights.cache_folder(self._source, self._quantization))
+        return None
+
+    @property
+    def max_output_tokens(self) -> int:
+        return self._max_tokens
+
+    def price(self, usage: Usage) -> float:
+        return 0.0
+
+    async def respond(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
+        loaded = self._loaded = self._loaded or await in_thread(_load, self._source, self._quantization)
+        reply = await self._attempt(loaded, request, on_delta)
+        if request.tools and reply.stop == "done" and not reply.calls and not reply.text:
+            # An empty list of calls says that no tool fits. The question is still owed an answer.
+            spent = reply.usage
+            left = request.max_tokens and max(1, request.max_tokens - spent.output_tokens)
+            reply = await self._attempt(loaded, request.replace(tools=(), max_tokens=left), on_delta)
+            reply = reply.replace(usage=(spent + reply.usage).replace(requests=1))
+        return reply
+
+    async def _attempt(self, loaded: "_Loaded", request: Request, on_delta: OnDelta | None) -> Reply:
+        offer = Offer(request.tools, loaded.template.syntax)
+        text = prompt.render(request, offer, loaded.template)
+        limit = request.max_tokens or self._max_tokens
+
+        async def generate(schemas: bool) -> Reply:
+            markers = loaded.template.markers if offer.listed else {}
+            rules = grammar(offer, request.tool_choice, request.output, markers, schemas=schemas)
+            job = Job(text, loaded.window, limit, self._temperature, rules if self._grammar else None, tuple(markers))
+            reader = Reader(offer if request.tool_choice != "none" else Offer((), offer.syntax))
+            return self._reply(reader, await _stream(loaded.engine, job, reader, on_delta))
+
+        try:
+            return await generate(schemas=True)
+        except GrammarError:  # A schema that the engine cannot compile is left to validation.
+            return await generate(schemas=False)
+
+    def _reply(self, reader: Reader, end: End) -> Reply:
+        usage = Usage(requests=1, input_tokens=end.input_tokens, output_tokens=end.output_tokens, usd=0.0)
+        reply = Reply(reader.prose, usage=usage, model=self.name, provider="local")
+        if not end.cut_off and (calls := reader.calls()) is not None:
+            return reply.replace(calls=calls)
+        reply = reply.replace(text=f"{reader.prose}\n{reader.calling}".strip())
+        if end.cut_off:
+            return reply.replace(stop="length", error=f"The reply was cut off after {end.output_tokens} tokens.")
+        return reply.replace(stop="malformed", error="The call is not in the required format.")
+
+
+async def _stream(engine: Engine, job: Job, reader: Reader, on_delta: OnDelta | None) -> End:
+    def show(prose: str) -> None:
+        if prose and on_delta:
+            on_delta(Delta(prose))
+
+    def take(piece: str) -> bool:
+        show(reader.feed(piece))
+        return not reader.block_closed  # What would follow is the model's guess at the output.
+
+    end = await engine.generate(job, take)
+    show(reader.finish())
+    return end
+
+
+class _Loaded:
+    """What every `Local` of one model shares."""
+
+    def __init__(self, folder: Path) -> None:
+        self.template, self.engine, self.window = Template(folder), Engine(folder), _window(folder)
+
+
+_models: weakref.WeakValueDictionary[Path, _Loaded] = weakref.WeakValueDictionary()
+_loading = threading.Lock()
+
+
+def _load(source: str, quantization: str) -> _Loaded:
+    require("mistralrs", "local")
+    with _loading:
+        folder = weights.quantised(source, quantization)
+        return _models.get(folder) or _models.setdefault(folder, _Loaded(folder))
+
+
+def _window(folder: Path) -> int:
+    return int(json.loads((folder / "config.json").read_bytes()).get("max_position_embeddings", 4096))

@@ -1,0 +1,115 @@
+"""What the embedded model is told: a request as the turns of a chat."""
+
+from collections.abc import Iterator, Sequence
+
+from sekisho.models.base import Request
+from sekisho.models.local.syntax import Offer, to_json
+from sekisho.models.local.template import Template, Turn, calling, definition
+from sekisho.transcript import Call, File, Message, Reply, System, ToolResult, User
+
+LISTED = """\
+You can call these functions:
+<tools>{tools}</tools>
+
+To call one or more, reply in exactly this format, with arguments of the right types:
+<tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}, ...]</tool_call>
+If no function fits the question, or the question lacks a required argument, call none and say so."""
+FENCED = "To use the tool {name}, write one {language} code block. It is run and you are sent its output. {about}"
+TYPED = "Give your final answer as JSON that fits this schema: {schema}"
+RAN = "Output:\n{text}"
+CRASHED = "{text}\n\nThat code failed. Write a corrected version."
+RETURNED = "{name} returned: {text}"
+FAILED = "{name} failed: {text}"
+GO_ON = "Use this to answer me in plain words. Call a function only if something is still missing."
+
+# A small model follows an example where it ignores an instruction.
+_EXAMPLE_QUESTION = "A crate holds 1296 pens. A shop has 47 crates and sells a third of its pens. How many are left?"
+_EXAMPLE_CODE = {
+    "python": "pens = 1296 * 47\nsold = pens / 3\nleft = pens - sold\nprint(left)",
+    "javascript": "const pens = 1296 * 47;\nconst sold = pens / 3;\nconsole.log(pens - sold);",
+}
+
+
+def render(request: Request, offer: Offer, template: Template) -> str:
+    native = template.takes_tools and bool(offer.listed)
+    messages = [*(() if template.takes_tools else _example(offer)), *request.messages]
+    turns = list(_turns(messages, offer, native))
+    last = messages[-1] if messages else None
+    if isinstance(last, ToolResult) and not native and not _is_fenced(last, offer):
+        turns.append(_user(GO_ON))
+    turns += map(_user, request.notes)
+    if system := "\n\n".join(filter(None, _system(request, offer, native))):
+        turns.insert(0, {"role": "system" if template.takes_system else "user", "content": system})
+    return template.render(_alternating(turns), offer.listed if native else ())
+
+
+def _system(request: Request, offer: Offer, native: bool) -> Iterator[str]:
+    yield request.instructions
+    yield from (message.text for message in request.messages if isinstance(message, System))
+    if offer.listed and not native:
+        yield LISTED.format(tools=to_json([definition(tool) for tool in offer.listed]))
+    for tool in offer.fenced.values():
+        yield FENCED.format(name=tool.name, language=tool.language, about=tool.description)
+    if request.output:
+        yield TYPED.format(schema=to_json(request.output.schema))
+
+
+def _example(offer: Offer) -> list[Message]:
+    for tool in offer.fenced.values():
+        if code := _EXAMPLE_CODE.get(tool.language or ""):
+            call = Call("example00", tool.name, dict.fromkeys(tool.schema["properties"], code))
+            result = ToolResult(call.id, "40608", tool.name)
+            return [User(_EXAMPLE_QUESTION), Reply(calls=(call,)), result, Reply("40608 pens are left.")]
+    return []
+
+
+def _turns(messages: Sequence[Message], offer: Offer, native: bool) -> Iterator[Turn]:
+    names: dict[str, str] = {}
+    for message in messages:
+        if isinstance(message, Reply):
+            names.update((call.id, call.name) for call in message.calls)
+            yield _reply(message, offer, native)
+        elif isinstance(message, ToolResult):
+            yield _result(message.replace(name=names.get(message.call_id, message.name)), offer, native)
+        elif not isinstance(message, System):
+            yield _user(message.text + _unseen(message.files if isinstance(message, User) else ()))
+
+
+def _reply(reply: Reply, offer: Offer, native: bool) -> Turn:
+    listed = [call for call in reply.calls if not offer.block(call)]
+    text = "\n".join(filter(None, [reply.text, *map(offer.block, reply.calls)]))
+    if listed and native:
+        return calling(text, listed)
+    return {"role": "assistant", "content": f"{text}\n{offer.syntax.write(listed)}".lstrip() if listed else text}
+
+
+def _result(result: ToolResult, offer: Offer, native: bool) -> Turn:
+    text, ok = result.text + _unseen(result.files), result.status == "ok"
+    if _is_fenced(result, offer):
+        return _user((CRASHED if result.status == "error" else RAN).format(text=text))
+    if native:
+        return {"role": "tool", "tool_call_id": result.call_id, "name": result.name, "content": text}
+    return _user((RETURNED if ok else FAILED).format(name=result.name, text=text))
+
+
+def _is_fenced(result: ToolResult, offer: Offer) -> bool:
+    return any(tool.name == result.name for tool in offer.fenced.values())
+
+
+def _user(text: str) -> Turn:
+    return {"role": "user", "content": text}
+
+
+def _unseen(files: Sequence[File]) -> str:
+    return "".join(f"\n[The image {file.name}, which you cannot see.]" for file in files if file.is_image)
+
+
+def _alternating(turns: Sequence[Turn]) -> list[Turn]:
+    """Many templates refuse two turns in a row from one side."""
+    joined: list[Turn] = []
+    for turn in turns:
+        if joined and joined[-1]["role"] == turn["role"] != "tool":
+            joined[-1] = {**turn, "content": f"{joined[-1]['content']}\n\n{turn['content']}"}
+        else:
+            joined.append(turn)
+    return joined
