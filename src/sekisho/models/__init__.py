@@ -19,12 +19,15 @@ if TYPE_CHECKING:
     from sekisho.models.fallback import Fallback
     from sekisho.models.local import Local
     from sekisho.models.prices import Prices
-    from sekisho.models.providers import OpenAIChat
+    from sekisho.models.providers import Anthropic, AzureOpenAI, OpenAIChat, OpenAIResponses
 
 _LOADED_ON_USE = {
+    "Anthropic": "providers",
+    "AzureOpenAI": "providers",
     "Fallback": "fallback",
     "Local": "local",
     "OpenAIChat": "providers",
+    "OpenAIResponses": "providers",
     "Prices": "prices",
 }
 
@@ -36,7 +39,9 @@ def __getattr__(name: str) -> Any:
 
 
 __all__ = [
+    "Anthropic",
     "AuthenticationError",
+    "AzureOpenAI",
     "ContentFilterError",
     "ContextLengthError",
     "Fallback",
@@ -44,6 +49,7 @@ __all__ = [
     "Model",
     "ModelError",
     "OpenAIChat",
+    "OpenAIResponses",
     "Prices",
     "QuotaError",
     "RateLimitError",

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from sekisho.concurrency import block_on, events_of
 from sekisho.transcript import Delta, Message, OutputSpec, Record, Reply, ToolChoice, ToolSpec, Usage
@@ -14,7 +14,7 @@ class Request(Record, frozen=True):
     """All that a model is sent.
 
     `notes` go after the messages, in this request alone. `max_tokens` is a budget's clamp on the output, reasoning
-    included, and overrides the model's own setting.
+    included: the smaller of it and the model's own setting counts.
     """
 
     messages: Sequence[Message]
@@ -29,6 +29,10 @@ class Request(Record, frozen=True):
 class HasSpec(Protocol):
     @property
     def spec(self) -> ToolSpec: ...
+
+
+Tools = Sequence[ToolSpec | HasSpec]
+Output = type | dict[str, Any] | None
 
 
 class Model(ABC):
@@ -54,19 +58,41 @@ class Model(ABC):
         """Dollars for this usage, or None where the price is unknown."""
         return None
 
-    def complete(self, messages: Sequence[Message], *, tools: Sequence[ToolSpec | HasSpec] = ()) -> Reply:
-        """Answer a plain list of messages, with no agent."""
-        return block_on(self.acomplete(messages, tools=tools))
+    def complete(self, messages: Sequence[Message], *, tools: Tools = (), output: Output = None) -> Reply:
+        """Answer a plain list of messages, with no agent. Nothing is run or validated: check `Reply.stop` first.
 
-    async def acomplete(self, messages: Sequence[Message], *, tools: Sequence[ToolSpec | HasSpec] = ()) -> Reply:
-        return await self.respond(_request(messages, tools))
+        `output` is a pydantic model, dataclass, TypedDict or JSON Schema that the reply's text should match.
+        """
+        return block_on(self.acomplete(messages, tools=tools, output=output))
+
+    async def acomplete(self, messages: Sequence[Message], *, tools: Tools = (), output: Output = None) -> Reply:
+        return await self.respond(_request(messages, tools, output))
 
     def stream(
-        self, messages: Sequence[Message], *, tools: Sequence[ToolSpec | HasSpec] = ()
+        self, messages: Sequence[Message], *, tools: Tools = (), output: Output = None
     ) -> AsyncIterator[Delta | Reply]:
         """Yield each `Delta`, then the `Reply`."""
-        return events_of(lambda on_delta: self.respond(_request(messages, tools), on_delta))
+        request = _request(messages, tools, output)
+        return events_of(lambda on_delta: self.respond(request, on_delta))
 
 
-def _request(messages: Sequence[Message], tools: Sequence[ToolSpec | HasSpec]) -> Request:
-    return Request(tuple(messages), tools=tuple(tool if isinstance(tool, ToolSpec) else tool.spec for tool in tools))
+def _request(messages: Sequence[Message], tools: Tools, output: Output) -> Request:
+    messages = tuple(messages)
+    for message in messages:
+        if not isinstance(message, Message):
+            raise TypeError(
+                f"A model takes a list of System, User, Reply and ToolResult, not of {type(message).__name__}. "
+                'Write, for example, [User("Hello")].'
+            )
+    specs = tuple(tool if isinstance(tool, ToolSpec) else tool.spec for tool in tools)
+    return Request(messages, tools=specs, output=None if output is None else _output_spec(output))
+
+
+def _output_spec(output: Any) -> OutputSpec:
+    if not isinstance(schema := output, dict):
+        from pydantic import TypeAdapter
+
+        schema = TypeAdapter(output).json_schema()
+    if schema.get("type") != "object" and "$ref" not in schema:
+        raise TypeError(f"output= must describe a JSON object. Make {output!r} a field of a pydantic model.")
+    return OutputSpec(schema.get("title", "answer"), schema)

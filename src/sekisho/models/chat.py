@@ -45,10 +45,10 @@ class ChatCodec(Codec):
 
     def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
         limit = self.habits.max_tokens_field
-        fields = {"model": self.name, limit: self.max_tokens(request)}
+        fields: dict[str, Any] = {"model": self.name, limit: self.max_tokens(request)}
         fields |= self.chosen("temperature", "top_p", "stop", "seed", "reasoning_effort")
-        if request.tools and request.tool_choice != "auto":
-            fields["tool_choice"] = request.tool_choice
+        if request.tools:
+            fields["tool_choice"] = self.tool_choice(request)
         if request.output and (schema := self.native_output(request)):
             spec = {"name": legal_name(request.output.name), "schema": schema, "strict": True}
             fields["response_format"] = {"type": "json_schema", "json_schema": spec}
@@ -72,8 +72,8 @@ class ChatCodec(Codec):
         pieces = self.once(messages, self._piece)
         if not pieces or pieces[0].role == "assistant":
             pieces.insert(0, _user(CONTINUE))
-        if request.notes or pieces[-1].role == "assistant":
-            pieces.append(_user("\n\n".join(request.notes) or CONTINUE))
+        if (notes := self.notes(request)) or pieces[-1].role == "assistant":
+            pieces.append(_user(notes or CONTINUE))
         if system:
             pieces.insert(0, _user(system) if self.habits.system == "never" else _system(system))
         return self._in_turns(pieces)

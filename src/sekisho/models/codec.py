@@ -76,6 +76,17 @@ class Codec(ABC):
     def max_tokens(self, request: Request) -> int | None:
         return min(filter(None, (request.max_tokens, self.settings.get("max_tokens"))), default=None)
 
+    def tool_choice(self, request: Request) -> str | None:
+        """The choice to send, where it is not the default. One that the model refuses goes in the notes instead."""
+        refused = request.tool_choice == "required" and not self.habits.forced_calls
+        return None if refused or request.tool_choice == "auto" else request.tool_choice
+
+    def notes(self, request: Request) -> str:
+        notes = [note for note in request.notes if note.strip()]
+        if request.tools and request.tool_choice == "required" and not self.habits.forced_calls:
+            notes.append("Answer by calling a tool.")
+        return "\n\n".join(notes)
+
     def chosen(self, *names: str, **renamed: str) -> dict[str, Any]:
         """The settings that were given, under their names on the wire."""
         pairs = [*zip(names, names, strict=True), *renamed.items()]

@@ -23,42 +23,50 @@ class Habits(Record, frozen=True):
     needs_signatures: bool = False
     encrypted_reasoning: bool = True
     bound_thinking: bool = True
+    thinking: Literal["budget", "adaptive", "either"] = "either"
+    forced_calls: bool = True
     replay: bool = True
 
 
-OPENAI: dict[str, Any] = {"system": "anywhere", "native_output": "always", "max_tokens_field": "max_completion_tokens"}
-
-# Each pattern is searched for in "host model". Later rows win.
+# Each pattern is searched for in "format@host model". Later rows win.
 _KNOWN: dict[str, dict[str, Any]] = {
-    r"^api\.openai\.com | (ft:)?(gpt-\d|o\d)": OPENAI,
+    r"@api\.openai\.com |\.openai\.azure\.com | (ft:)?(gpt-\d|o\d)": {
+        "system": "anywhere",
+        "native_output": "always",
+        "max_tokens_field": "max_completion_tokens",
+    },
     r"[ /](gpt-[5-9]|o\d)": {"default_max_tokens": 16384},
     r" (ft:)?(gpt-[34]|chatgpt)": {"encrypted_reasoning": False},
     r" (gpt-3|gpt-4($|-\d|-turbo)|o1-(mini|preview))": {"native_output": "never"},
     r" (gpt-3|gpt-4($|-0)|o1-(mini|preview)|o3-mini)|gpt-oss": {"images": False},
     r" o1-(mini|preview)": {"system": "never"},
-    r"^api\.mistral\.ai |(mi[sx]|magis|devs|codes|minis|pix)tral": {
+    r"@api\.mistral\.ai |(mi[sx]|magis|devs|codes|minis|pix)tral": {
         "call_ids": r"[a-zA-Z0-9]{9}",
         "user_after_tool": False,
     },
-    r"^api\.mistral\.ai ": {"stream_usage": False},
-    r"^api\.deepseek\.com | deepseek-(chat|reasoner|v\d)": {
+    r"@api\.mistral\.ai ": {"stream_usage": False},
+    r"@api\.deepseek\.com | deepseek-(chat|reasoner|v\d)": {
         "images": False,
         "native_output": "never",
         "needs_reasoning": True,
     },
-    r"^generativelanguage\.googleapis\.com | gemini-": {"needs_signatures": True},
+    r"@generativelanguage\.googleapis\.com | gemini-": {"needs_signatures": True},
     r"claude-(?!3)": {"default_max_tokens": 16384},
+    r"^anthropic@.*claude-": {"native_output": "always", "thinking": "adaptive"},
+    r"claude-(fable|mythos)": {"forced_calls": False},
     r"claude-(3|\w+-4)": {"bound_thinking": False},
-    r" claude-": {"native_output": "always"},
-    r" claude-(3|\w+-4($|-0|-2\d{7}))": {"native_output": "never"},
+    r"claude-\w+-4-6": {"thinking": "either"},
+    r"claude-(3|\w+-4($|-[0-5]))": {"thinking": "budget"},
+    r"claude-(3|\w+-4($|-[0-2]))": {"native_output": "never"},
 }
 
 
-def known_habits(host: str, model: str, start: Habits) -> Habits:
+def known_habits(wire_format: str, host: str, model: str) -> Habits:
+    habits = Habits()
     for pattern, changes in _KNOWN.items():
-        if re.search(pattern, f"{host} {model}".lower()):
-            start = start.replace(**changes)
-    return start
+        if re.search(pattern, f"{wire_format}@{host} {model}".lower()):
+            habits = habits.replace(**changes)
+    return habits
 
 
 class Lesson(NamedTuple):
@@ -73,6 +81,7 @@ _LESSONS = (
     Lesson(r"does not support '(system|developer)'|system role (is )?not supported", {"system": "never"}),
     Lesson(r"use 'max_completion_tokens'", {"max_tokens_field": "max_completion_tokens"}),
     Lesson(r"(unrecognized|unknown|extra).*max_completion_tokens", {"max_tokens_field": "max_tokens"}),
+    Lesson(r"tool_choice", {"forced_calls": False}),
     Lesson(r"stream_options", {"stream_usage": False}),
     Lesson(r"role 'user' after role 'tool'", {"user_after_tool": False}),
     Lesson(r"tool call id.*length of 9", {"call_ids": r"[a-zA-Z0-9]{9}"}),

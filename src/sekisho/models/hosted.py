@@ -13,7 +13,7 @@ from sekisho.errors import DefinitionError
 from sekisho.models.base import Model, OnDelta, Request
 from sekisho.models.codec import Codec
 from sekisho.models.errors import MAX_MESSAGE_CHARACTERS, AuthenticationError, ModelError
-from sekisho.models.habits import Habits, known_habits, lesson_from
+from sekisho.models.habits import known_habits, lesson_from
 from sekisho.models.prices import Listing, Prices, listing
 from sekisho.transcript import Reply, Usage
 
@@ -56,7 +56,7 @@ class HostedModel(Model):
         api_key: Key | None,
         key_variables: Sequence[str],
         needs_key: bool,
-        habits: Habits | None = None,
+        habits: Mapping[str, Any] | None = None,
         listed_as: str | None = None,
     ) -> None:
         address = urlsplit(base_url := base_url.strip())
@@ -68,8 +68,8 @@ class HostedModel(Model):
         self._key = api_key or next(filter(None, map(os.environ.get, key_variables)), "")
         self._key_remedy = f"Set {key_variables[0]}, or pass api_key=." if key_variables else "Pass api_key=."
         self._needs_key = needs_key and not settings.get("headers")
-        habits = known_habits(self._host, self._listed_as, habits or Habits())
-        self._codec = codec(name, self._host, settings, habits.replace(images=settings.get("images", habits.images)))
+        known = known_habits(codec.provider, self._host, self._listed_as).replace(**habits or {})
+        self._codec = codec(name, self._host, settings, known.replace(images=settings.get("images", known.images)))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, at {self._host})"

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from sekisho.transcript import Call, File, ToolResult
+from sekisho.transcript import Call, File, Reply, ToolResult
 
 # Providers reject empty messages, and many chat templates reject a missing turn.
 NO_TEXT = "(empty)"
@@ -70,6 +70,12 @@ def parse_call(call_id: str, name: str, arguments: Any) -> Call:
     if args is None or isinstance(args, dict):
         return Call(call_id, name, args or {})
     return Call(call_id, name, malformed=arguments if isinstance(arguments, str) else dumps(arguments).decode())
+
+
+def fits_layout(reply: Reply, layout: list[dict[str, Any]], *, text: str, call: str) -> bool:
+    """Whether the stubs in a reply's `raw` still describe it. A hook or a view may have changed it since."""
+    characters = sum(stub["characters"] for stub in layout if stub["type"] == text)
+    return characters == len(reply.text) and sum(stub["type"] == call for stub in layout) == len(reply.calls)
 
 
 def result_text(result: ToolResult) -> str:

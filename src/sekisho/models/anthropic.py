@@ -1,0 +1,240 @@
+"""Requests in Anthropic's Messages format.
+
+Newer models reject a thinking block unless all that came before it is unchanged. So a reply's `raw` records a
+fingerprint of the request that produced it, and the reply goes back with its thinking only where the fingerprint up
+to that point is the same. That one rule covers notes, hidden tools, trimming and edited instructions.
+"""
+
+import base64
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from sekisho.models.anthropic_reader import AnthropicReader, Block
+from sekisho.models.base import OnDelta, Request
+from sekisho.models.codec import Codec, Reader
+from sekisho.models.schemas import tool_schema
+from sekisho.models.wire import (
+    CONTINUE,
+    NO_TEXT,
+    digest,
+    dumps,
+    dumps_each,
+    fits_layout,
+    image_type,
+    legal_id,
+    legal_name,
+    request_body,
+    with_images,
+)
+from sekisho.transcript import Call, File, Message, Reply, ToolResult, ToolSpec, User
+
+MIN_THINKING_TOKENS = 1024
+_CALL_IDS = r"[a-zA-Z0-9_-]{1,64}"
+_THINKING = ("thinking", "redacted_thinking")
+_MODULUS = 2**53 - 111  # The largest prime that every JSON reader holds exactly.
+
+
+class _Piece(NamedTuple):
+    """Encoded blocks. One that has thinking is bound to a `prefix`, and `bare` is the same without the thinking."""
+
+    kind: str  # "user", "result", "assistant", or "head" for what precedes the messages.
+    data: bytes
+    digest: int
+    prefix: int | None = None
+    bare: "_Piece | None" = None
+
+
+def _piece(kind: str, blocks: list[Block], prefix: int | None = None, bare: _Piece | None = None) -> _Piece:
+    data = dumps_each(blocks)
+    return _Piece(kind, data, digest(kind.encode() + data), prefix, bare)
+
+
+class AnthropicCodec(Codec):
+    provider = "anthropic"
+    path = "messages"
+    max_image_bytes = 3_900_000  # Five MiB once in base64.
+    strict_rules: ClassVar[dict[str, bool]] = {"require_all": False, "recursion": False}
+
+    def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
+        text, messages = self.split_system(request)
+        system = [_piece("head", [_text(text)])] if text else []
+        tools = self.once(request.tools, self._tool)
+        tools += [_piece("head", [tool]) for tool in self.settings.get("extra", {}).get("tools", ())]
+        history, tail = self._history(messages, self.notes(request))
+        pieces, fingerprint = self._bind([*tools, *system, *history, *tail])
+        history = pieces[len(tools) + len(system) :]
+        fields = self._fields(request, history, has_tools=bool(tools))
+        fields["stream"] = on_delta is not None or None
+        fields = self.with_extra(fields, "max_tokens")
+        fields.pop("tools", None)
+        self._mark(system or tools, -1)
+        for position in _ends_of_requests(history[: len(history) - len(tail)]):
+            self._mark(history, position)
+        body = request_body(
+            fields,
+            tools=[piece.data for piece in tools],
+            system=[piece.data for piece in system],
+            messages=[_in_turns(history)],
+        )
+        return body, AnthropicReader(self, request, on_delta, fingerprint)
+
+    def _fields(self, request: Request, history: list[_Piece], has_tools: bool) -> dict[str, Any]:
+        limit, choice = self.max_tokens(request) or self.habits.default_max_tokens, self.tool_choice(request)
+        fields = {"model": self.name, "max_tokens": limit, **self.chosen("temperature", "top_p", stop="stop_sequences")}
+        if has_tools and choice:
+            fields["tool_choice"] = {"type": "any" if choice == "required" else choice}
+        output = self.chosen(reasoning_effort="effort")
+        if schema := self.native_output(request):
+            output["format"] = {"type": "json_schema", "schema": schema}
+        return fields | {"output_config": output or None, "thinking": self._thinking(limit, choice, history)}
+
+    def _thinking(self, limit: int, choice: str | None, history: list[_Piece]) -> dict[str, Any] | None:
+        if not (wanted := self.settings.get("thinking")):
+            return None
+        if self.habits.thinking == "adaptive" or (wanted is True and self.habits.thinking == "either"):
+            return {"type": "adaptive"}
+        budget = limit // 2 if wanted is True or wanted >= limit else wanted
+        if budget < MIN_THINKING_TOKENS or choice == "required" or not _turn_began_with_thinking(history):
+            return None
+        return {"type": "enabled", "budget_tokens": budget}
+
+    def _history(self, messages: Sequence[Message], notes: str) -> tuple[list[_Piece], list[_Piece]]:
+        """The messages, and what follows them in this request alone."""
+        pieces = self.once(messages, self._message)
+        if not pieces or pieces[0].kind == "assistant":
+            pieces.insert(0, _piece("user", [_text(CONTINUE)]))
+        last = messages[-1] if messages else None
+        if isinstance(last, Reply) and last.stop == "paused" and not last.calls:  # Sent back as it is, to go on.
+            return [*pieces[:-1], self._turn(last, resumed=True)], []
+        if notes or isinstance(last, Reply):
+            return pieces, [_piece("user", [_text(notes or CONTINUE)])]
+        return pieces, []
+
+    def _bind(self, pieces: list[_Piece]) -> tuple[list[_Piece], int]:
+        """The pieces without any thinking whose prefix has changed, and the fingerprint of them all."""
+        fingerprint, is_bound = 0, self.habits.bound_thinking
+        for position, piece in enumerate(pieces):
+            if piece.bare and is_bound and piece.prefix != fingerprint:
+                piece = pieces[position] = piece.bare
+            fingerprint = (fingerprint * 1_000_003 + piece.digest) % _MODULUS
+        return pieces, fingerprint
+
+    def _mark(self, pieces: list[_Piece], position: int) -> None:
+        """Ask for everything up to the end of one piece to be cached."""
+        if pieces and (lifetime := self.settings.get("cache", "5m")):
+            marker = {"type": "ephemeral", "ttl": "1h"} if lifetime == "1h" else {"type": "ephemeral"}
+            data = b'%b,"cache_control":%b}' % (pieces[position].data[:-1], dumps(marker))
+            pieces[position] = pieces[position]._replace(data=data)
+
+    def _tool(self, tool: ToolSpec) -> _Piece:
+        block = {"name": tool.name, "description": tool.description, "input_schema": tool_schema(tool.schema)}
+        return _piece("head", [block])
+
+    def _message(self, message: Message) -> _Piece:
+        if isinstance(message, Reply):
+            return self._turn(message)
+        text, images = self.images(message.text, message.files if isinstance(message, User | ToolResult) else ())
+        blocks = [_text(text), *map(_image, images)]
+        if not isinstance(message, ToolResult):
+            return _piece("user", blocks)
+        result: Block = {"type": "tool_result", "tool_use_id": legal_id(message.call_id, _CALL_IDS)}
+        result["content"] = blocks if images else text
+        if message.status != "ok":  # An error may hold nothing but text.
+            result |= {"is_error": True, "content": with_images(message.text, message.files, 0)[0]}
+        return _piece("result", [result])
+
+    def _turn(self, reply: Reply, resumed: bool = False) -> _Piece:
+        raw = self.raw_of(reply)
+        blocks = _restore(reply, raw.get("blocks", []))
+        if not resumed:
+            blocks = _without_open_uses(blocks)
+        bare = [block for block in blocks if block["type"] not in _THINKING]
+        if not bare or blocks[-1]["type"] in _THINKING:
+            blocks = bare = bare or [_text(NO_TEXT)]
+        if len(bare) == len(blocks):
+            return _piece("assistant", bare)
+        return _piece("assistant", blocks, raw["prefix"], _piece("assistant", bare))
+
+
+def _text(text: str) -> Block:
+    return {"type": "text", "text": text}
+
+
+def _image(image: File) -> Block:
+    data = base64.b64encode(image.data).decode()
+    return {"type": "image", "source": {"type": "base64", "media_type": image_type(image), "data": data}}
+
+
+def _use(call: Call) -> Block:
+    return {"type": "tool_use", "id": legal_id(call.id, _CALL_IDS), "name": legal_name(call.name), "input": call.args}
+
+
+def _restore(reply: Reply, layout: list[Block]) -> list[Block]:
+    """A reply's blocks: in their first order where the layout still describes it, else its text and calls."""
+    thought = sum(block["characters"] for block in layout if block["type"] == "thinking")
+    if thought != len(reply.reasoning) or not fits_layout(reply, layout, text="text", call="tool_use"):
+        layout = [{"type": "text", "characters": len(reply.text)}, *({"type": "tool_use"} for _ in reply.calls)]
+    blocks, calls = [], iter(reply.calls)
+    unused = {"text": reply.text, "thinking": reply.reasoning}
+    for block in layout:
+        if (kind := block["type"]) == "tool_use":
+            block = _use(next(calls))
+        elif kind in unused:
+            block = dict(block)
+            size = block.pop("characters")
+            block[kind], unused[kind] = unused[kind][:size], unused[kind][size:]
+        if kind != "text" or block["text"].strip():
+            blocks.append(block)
+    return blocks
+
+
+def _without_open_uses(blocks: list[Block]) -> list[Block]:
+    """A pause can part a server-side tool's use from its result. Either is valid only beside the other."""
+    used = {block.get("id") for block in blocks}
+    answered = {block.get("tool_use_id") for block in blocks}
+    return [
+        block
+        for block in blocks
+        if (block["id"] in answered if block["type"].endswith("_tool_use") else True)
+        and ("tool_use_id" not in block or block["tool_use_id"] in used)
+    ]
+
+
+def _in_turns(pieces: list[_Piece]) -> bytes:
+    """Neighbouring pieces of one role make one message."""
+    parts, was_assistant = [], None
+    for piece in pieces:
+        is_assistant = piece.kind == "assistant"
+        if is_assistant is was_assistant:
+            parts.append(b",")
+        else:
+            parts.append(b']},{"role":"assistant","content":[' if is_assistant else b']},{"role":"user","content":[')
+        parts.append(piece.data)
+        was_assistant = is_assistant
+    parts[0] = parts[0].removeprefix(b"]},")
+    return b"".join([*parts, b"]}"])
+
+
+def _ends_of_requests(pieces: list[_Piece]) -> list[int]:
+    """Where this request and the one before it end. A marker finds an older one only within twenty blocks."""
+    ends: list[int] = []
+    for position in reversed(range(len(pieces))):
+        is_last = position == len(pieces) - 1
+        if pieces[position].kind != "assistant" and (is_last or pieces[position + 1].kind == "assistant"):
+            ends.append(position)
+            if len(ends) == 2:
+                break
+    return ends
+
+
+def _turn_began_with_thinking(pieces: list[_Piece]) -> bool:
+    """With a thinking budget, a round of tools that is under way must have begun with thinking, or have none yet."""
+    first, answers_calls = None, False
+    for piece in reversed(pieces):
+        if piece.kind == "assistant":
+            if not answers_calls and piece is not pieces[-1]:
+                break
+            first, answers_calls = piece, False
+        elif piece.kind == "result":
+            answers_calls = True
+    return first is None or first.bare is not None
