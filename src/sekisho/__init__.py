@@ -1,1 +1,32 @@
-"""Sekisho: the model decides, code enforces."""
+"""Sekisho: a runtime for LLM agents in which the model decides and code enforces."""
+
+from sekisho.agent import Agent
+from sekisho.assistant import ThreadId
+from sekisho.errors import BusyError, DefinitionError, JournalError, SekishoError, ToolError
+from sekisho.harness.budget import Budget
+from sekisho.harness.hooks import Harness
+from sekisho.result import NotDoneError, Result
+from sekisho.tools import Content, Context, Tool, tool
+from sekisho.transcript import Call, File, Pending, Usage
+
+__all__ = [
+    "Agent",
+    "Budget",
+    "BusyError",
+    "Call",
+    "Content",
+    "Context",
+    "DefinitionError",
+    "File",
+    "Harness",
+    "JournalError",
+    "NotDoneError",
+    "Pending",
+    "Result",
+    "SekishoError",
+    "ThreadId",
+    "Tool",
+    "ToolError",
+    "Usage",
+    "tool",
+]

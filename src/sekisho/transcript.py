@@ -302,7 +302,7 @@ class Revised(Entry, frozen=True):
 
 
 class Summary(Entry, frozen=True):
-    """Text that stands for the conversation up to and including the message at this position."""
+    """Text that stands for the conversation up to the message at this position, and that message's results."""
 
     text: str
     through: int

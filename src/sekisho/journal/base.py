@@ -11,6 +11,7 @@ class Writer(ABC):
     """The sole right to add to one thread. `entries` is what the thread held when the right was taken."""
 
     entries: Sequence[Entry]
+    waits = True  # False where `append` never suspends, and so needs no shield from cancellation.
 
     @abstractmethod
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:

@@ -47,6 +47,8 @@ class Memory(Journal):
 
 
 class _Writer(Writer):
+    waits = False
+
     def __init__(self, journal: Memory, thread: str) -> None:
         self._journal, self._thread = journal, thread
         self.entries = tuple(journal._entries.get(thread, ()))

@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 from sekisho.transcript import Call, Entry, Label, Usage
 
 if TYPE_CHECKING:
-    from sekisho.tools.contract import ToolLike
+    from sekisho.tools.contract import Tool, ToolLike
 
 State = TypeVar("State", default=Any)
 
@@ -32,6 +32,11 @@ class Context(ABC, Generic[State]):
     @abstractmethod
     def result_of(self, call: Call) -> Any:
         """What one of `calls` returned, as JSON data or text; None where it was withheld."""
+
+    @property
+    @abstractmethod
+    def tool(self) -> "Tool":
+        """The contract of the call in question."""
 
     @property
     @abstractmethod

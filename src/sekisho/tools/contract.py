@@ -194,7 +194,7 @@ def tool(*, name: str = "", summary: str = "", **terms: Unpack[Terms]) -> Callab
 def tool(
     function: Callable[..., Any] | None = None, /, *, name: str = "", summary: str = "", **terms: Unpack[Terms]
 ) -> Tool | Callable[[Callable[..., Any]], Tool]:
-    """Make a tool of a sync or async function or method, from its type hints and docstring. See `Tool` for the terms."""
+    """Make a tool of a sync or async function or method, from its type hints and docstring. `Tool` lists the terms."""
 
     def define(function: Callable[..., Any]) -> Tool:
         if not callable(function):

@@ -1,0 +1,11 @@
+"""What the model sees: the view, the policies that shape it, and an account of each request."""
+
+from sekisho.context.accounting import Step, steps
+from sekisho.context.disclosure import ToolSearch
+from sekisho.context.plan import Plan
+from sekisho.context.results import Mask, Offload
+from sekisho.context.summary import Summarize
+from sekisho.context.view import ShowState, View
+from sekisho.context.window import Window
+
+__all__ = ["Mask", "Offload", "Plan", "ShowState", "Step", "Summarize", "ToolSearch", "View", "Window", "steps"]

@@ -1,0 +1,95 @@
+"""From the transcript to the next request. Guarantee 6 lives here."""
+
+import inspect
+import itertools
+from collections.abc import Sequence
+
+from sekisho.context.summary import with_summary
+from sekisho.context.view import View
+from sekisho.context.window import fit
+from sekisho.errors import DefinitionError
+from sekisho.harness.frame import Frame
+from sekisho.harness.offer import first_tool_due, offered
+from sekisho.harness.rules import RuleContext, Ruling
+from sekisho.harness.run import Halted, Interrupt
+from sekisho.models.base import Model, Request
+from sekisho.tools.contract import Tool
+from sekisho.transcript import Message, Reply, ToolResult, ToolSpec, User
+
+MAX_KEPT_SPECS = 64
+
+
+async def next_request(frame: Frame) -> tuple[Model, Request]:
+    side, setup = frame.conversation, frame.setup
+    tools = offered(frame)
+    view = View(
+        setup.model,
+        setup.instructions,
+        tuple(side.messages),
+        tools,
+        _evaluations(side.messages),
+        (side.task,),
+        "required" if first_tool_due(frame) else "auto",
+    )
+    view.__dict__["tokens"] = side.tokens
+    view = with_summary(view, frame)
+    if setup.policies:
+        view = await _apply_policies(frame, view)
+    view = fit(view, frame)
+    specs, choice = _specs(frame, view.tools), view.tool_choice if view.tools else "auto"
+    return view.model, Request(view.messages, view.instructions, specs, tuple(view.notes), frame.output.spec, choice)
+
+
+def _evaluations(messages: Sequence[Message]) -> tuple[str, ...]:
+    """Those of the results that no reply has followed yet. They are notes, so they never enter the history."""
+    latest = [*itertools.takewhile(lambda message: type(message) is ToolResult, reversed(messages))]
+    results = [result for result in reversed(latest) if isinstance(result, ToolResult) and result.evaluation]
+    return tuple(dict.fromkeys(f"On the result of {result.name}: {result.evaluation}" for result in results))
+
+
+async def _apply_policies(frame: Frame, original: View) -> View:
+    view, ruling = original, Ruling()
+    for policy in frame.setup.policies:
+        name = getattr(policy, "__name__", type(policy).__name__)
+        try:
+            changed = policy(view, RuleContext(frame.site, name, ruling, frame))
+            changed = await changed if inspect.isawaitable(changed) else changed
+        except Interrupt:
+            if not ruling.verdicts:
+                raise
+        if verdict := ruling.strictest():
+            frame.add(verdict.replace(kind="terminate"))
+            raise Halted
+        if not isinstance(changed, View | None):
+            raise DefinitionError(f"The view policy {name} must return view.replace(...) or None.")
+        view = changed or view
+    frame.step_disabled = (frame.step_disabled or frozenset()) | frozenset(ruling.disabled)
+    allowed = set(offered(frame))
+    messages = view.messages if view.messages is original.messages else _mended(view.messages, original.pinned[0])
+    return view.replace(messages=messages, tools=tuple([tool for tool in view.tools if tool in allowed]))
+
+
+def _mended(messages: Sequence[Message], task: Message) -> tuple[Message, ...]:
+    """Whatever a policy did, the task is there, every call has one result, and every result has its call."""
+    results = {message.call_id: message for message in messages if type(message) is ToolResult}
+    mended: list[Message] = []
+    has_task = any(type(message) is User and message.time == task.time for message in messages)
+    for message in messages:
+        if not has_task and message.time > task.time:
+            mended.append(task)
+            has_task = True
+        if type(message) is ToolResult or (type(message) is Reply and not mended):
+            continue
+        mended.append(message)
+        if type(message) is Reply:
+            mended += [results.get(call.id) or ToolResult(call.id, "[Left out.]", call.name) for call in message.calls]
+    return tuple(mended if has_task else (*mended, task))
+
+
+def _specs(frame: Frame, tools: Sequence[Tool]) -> tuple[ToolSpec, ...]:
+    known, hidden = frame.setup.specs, frame.disabled
+    if (specs := known.get(key := (tuple(tools), hidden))) is None:
+        if len(known) >= MAX_KEPT_SPECS:
+            known.clear()
+        specs = known[key] = tuple(tool.spec_without(hidden) if tool.inner else tool.spec for tool in tools)
+    return specs

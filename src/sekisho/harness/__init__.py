@@ -1,0 +1,6 @@
+"""Rules, and the machinery that enforces them. The names here are the ready-made rules."""
+
+from sekisho.harness.flow import Flow
+from sekisho.harness.verify import VerifyCommand
+
+__all__ = ["Flow", "VerifyCommand"]

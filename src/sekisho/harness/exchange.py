@@ -1,0 +1,121 @@
+"""One call of a model: paid for in advance, recorded, and made safe to keep."""
+
+import functools
+from collections.abc import Sequence
+
+from sekisho.harness import sizes
+from sekisho.harness.budget import OverBudget, charge
+from sekisho.harness.conversation import Conversation
+from sekisho.harness.frame import Frame
+from sekisho.harness.ledger import ASIDE, STEP, Ledger
+from sekisho.harness.run import Halted, Run
+from sekisho.models.base import Model, Request
+from sekisho.models.errors import ContentFilterError, ContextLengthError, ModelError
+from sekisho.transcript import Delta, Failed, Message, Reply, Requested, Revised, Usage, new_id
+
+FILTERED = "[Removed: the provider's content filter refused it.]"
+
+
+async def exchange(frame: Frame, model: Model, request: Request, aside: str = "") -> Reply:
+    """`aside` names the purpose of a call that is no part of the conversation. The caller saves the reply."""
+    run, scope = frame.run, f"{frame.scope}{ASIDE}{aside}" if aside else frame.scope
+    requested = _difference(run.ledger, run.ledger.conversations[scope], model, request)
+    reserved = await _reserve(frame, model, request, requested, run.ledger.conversations[scope])
+    spent = Usage()
+    try:
+        frame.check()
+        if frame.account.counts_tokens:
+            request = request.replace(
+                max_tokens=min(request.max_tokens or reserved.output_tokens, reserved.output_tokens)
+            )
+            requested = requested.replace(reserved=reserved, max_tokens=request.max_tokens)
+        run.add(requested.replace(disabled=tuple(sorted(frame.disabled))), scope)
+        if requested.reserved:
+            await run.save()  # If we crash now, the reply may be billed without our ever seeing it.
+        spent = reserved
+        on_delta = functools.partial(_forward, run, scope) if run.listener and not aside else None
+        reply = await (run.stand_in.respond(scope) if run.stand_in else model.respond(request, on_delta))
+        reply = _keepable(run.ledger, model, reply, aside)
+        spent = charge(requested.reserved, reply.usage)
+        return run.add(reply, scope)
+    except ModelError as error:
+        spent = Usage()
+        _record_failure(frame, scope, request, error)
+        raise
+    finally:
+        frame.account.settle(reserved, spent)
+
+
+def _forward(run: Run, scope: str, delta: Delta) -> None:
+    if run.listener:
+        run.listener(delta.replace(parent=scope) if scope else delta)
+
+
+async def _reserve(frame: Frame, model: Model, request: Request, requested: Requested, side: Conversation) -> Usage:
+    def input_bound() -> int:
+        whole = sizes.bound((*request.messages, *sizes.fixed_parts(request))) + sizes.PREAMBLE_BOUND
+        before, counted = side.requested, side.answered_with
+        if not (before and counted and counted.input_tokens and before.model == model.name):
+            return whole
+        if requested.instructions is not None or requested.tools is not None:
+            return whole
+        # The provider has counted the part that is sent again, which is far closer than counting bytes.
+        new = (*request.messages[requested.keep :], *request.notes, request.output or "")
+        return min(whole, counted.input_tokens + sizes.bound(new))
+
+    try:
+        return await frame.account.reserve(model, input_bound)
+    except OverBudget as error:
+        while frame.account is not error.account and frame.above:
+            frame = frame.above
+        frame.exhausted = str(error)
+        raise Halted from None
+
+
+def _difference(ledger: Ledger, side: Conversation, model: Model, request: Request) -> Requested:
+    keep = _shared_length(side.sent, request.messages)
+    positions = [(ledger.position(message), message) for message in request.messages[keep:]]
+    tools = None
+    if request.tools != side.tools:
+        tools = tuple(spec.name if ledger.specs.get(spec.name) == spec else spec for spec in request.tools)
+    return Requested(
+        model.name,
+        keep,
+        tuple([message if position is None else position for position, message in positions]),
+        None if request.instructions == side.instructions else request.instructions,
+        tools,
+        request.notes,
+        request.output is not None,
+        request.tool_choice,
+        request.max_tokens,
+    )
+
+
+def _shared_length(old: list[Message], new: Sequence[Message]) -> int:
+    if list(new[: len(old)]) == old:
+        return len(old)
+    return next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a is not b and a != b), len(new))
+
+
+def _keepable(ledger: Ledger, model: Model, reply: Reply, aside: str) -> Reply:
+    """Some servers give every call the same id, or none. A thread needs each to have its own."""
+    calls, seen = [], set()
+    for call in () if aside else reply.calls:
+        if not 0 < len(call.id) <= 128 or call.id in ledger.calls or call.id in seen or {ASIDE, STEP} & set(call.id):
+            call = call.replace(id=new_id())
+        seen.add(call.id)
+        calls.append(call)
+    usage = reply.usage if reply.usage.requests else reply.usage.replace(requests=1)
+    return reply.replace(calls=tuple(calls), usage=usage, model=reply.model or model.name)
+
+
+def _record_failure(frame: Frame, scope: str, request: Request, error: ModelError) -> None:
+    too_long = isinstance(error, ContextLengthError) and sizes.tokens((*request.messages, *sizes.fixed_parts(request)))
+    frame.run.add(Failed(str(error), int(too_long)), scope)
+    if isinstance(error, ContentFilterError) and scope == frame.scope:
+        # What is new since the last reply would have every later request of the thread refused too.
+        for message in frame.conversation.messages[::-1]:
+            if isinstance(message, Reply):
+                break
+            if (position := frame.ledger.position(message)) is not None:
+                frame.add(Revised(position, FILTERED))

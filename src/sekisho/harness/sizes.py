@@ -1,0 +1,65 @@
+"""How many tokens a request takes, without a tokenizer: an estimate for windows, and an upper bound for budgets."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from sekisho.models.base import Request
+from sekisho.transcript import Message, OutputSpec, Reply, ToolResult, ToolSpec, User
+
+Part = Message | ToolSpec | OutputSpec | str
+
+IMAGE = 1_600
+IMAGE_BOUND = 6_000
+FRAMING_BOUND = 32  # Role markers and the like, around one part.
+PREAMBLE_BOUND = 600  # What providers add to explain tools and output formats.
+
+
+class Size(NamedTuple):
+    estimate: int
+    bound: int
+
+
+def tokens(parts: Iterable[Part]) -> int:
+    return sum(size(part).estimate for part in parts)
+
+
+def bound(parts: Iterable[Part]) -> int:
+    return sum(size(part).bound for part in parts)
+
+
+def fixed_parts(request: Request) -> list[Part]:
+    """All of a request but its messages."""
+    return [request.instructions, *request.tools, *request.notes, request.output or ""]
+
+
+def size(part: Part) -> Size:
+    if isinstance(part, str):
+        return _text_size(part)
+    known: Size | None = part.__dict__.get("size")
+    if known is None:
+        known = part.__dict__["size"] = _measure(part)
+    return known
+
+
+def _measure(part: Message | ToolSpec | OutputSpec) -> Size:
+    if isinstance(part, ToolSpec | OutputSpec):
+        return _text_size(msgspec.json.encode(part).decode())
+    if isinstance(part, Reply):
+        said = _text_size(part.text + (msgspec.json.encode(part.calls).decode() if part.calls else ""))
+        # Reasoning goes back to the provider, often encrypted, so only the reply's own count tells its size.
+        thought = max(part.usage.output_tokens, len(part.reasoning.encode()))
+        return Size(said.estimate + part.usage.reasoning_tokens, said.bound + thought + FRAMING_BOUND * len(part.calls))
+    images = sum(file.is_image for file in part.files) if isinstance(part, User | ToolResult) else 0
+    said = _text_size(part.text)
+    return Size(said.estimate + images * IMAGE, said.bound + images * IMAGE_BOUND)
+
+
+def _text_size(text: str) -> Size:
+    """No token is shorter than a byte. On average one is 3.5 characters of ASCII, or one character of Japanese."""
+    if not text:
+        return Size(0, 0)
+    length = len(text) if text.isascii() else len(text.encode(errors="replace"))
+    wide = (length - len(text)) // 2
+    return Size(int((len(text) - wide) / 3.5) + wide + 4, length + FRAMING_BOUND)

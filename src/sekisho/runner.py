@@ -1,0 +1,204 @@
+"""Starting and resuming runs: from a journal to the loop, and from the loop to a `Result`."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sekisho import loop
+from sekisho.errors import DefinitionError, JournalError, SekishoError, ToolError
+from sekisho.harness import state as states
+from sekisho.harness.budget import Account
+from sekisho.harness.frame import Frame, Setup
+from sekisho.harness.ledger import Ledger
+from sekisho.harness.output import TEXT, Output, Stored, output_for
+from sekisho.harness.results import abandon
+from sekisho.harness.run import Halted, Run
+from sekisho.journal.base import Journal, Writer
+from sekisho.result import Result
+from sekisho.transcript import Decision, Delta, Entry, File, Finished, Resumed, Started, new_id
+
+Listener = Callable[[Entry | Delta], None]
+
+OVER = ("done", "terminated", "exhausted")
+MOVED_ON = "The thread went on with a new prompt."
+MAX_ID_CHARS = 256
+
+
+@dataclass
+class Runner:
+    setup: Setup
+    journal: Journal
+    output: Any
+    # Types are not stored. These are the ones given to runs of this process, for when those are resumed.
+    _outputs: dict[str, Output] = field(default_factory=dict)
+    _state_types: dict[str, Any] = field(default_factory=dict)
+
+    async def start(
+        self,
+        prompt: str,
+        *,
+        state: Any = None,
+        thread: str | None = None,
+        run_id: str | None = None,
+        output: Any = None,
+        files: Sequence[File] = (),
+        listener: Listener | None = None,
+        account: Account | None = None,
+    ) -> Result[Any]:
+        _check_start(prompt, thread, run_id, files)
+        answer, state_type = self._remember(output_for(self.output if output is None else output), state)
+        given = {} if state is None else states.dump(state, None if isinstance(state, Mapping) else state_type)
+        named, known = bool(thread or run_id), run_id and await self.journal.thread_of(run_id)
+        if known and thread and known != thread:
+            raise JournalError(f"Run {run_id} exists already, in another thread. Choose another id.")
+        run_id = run_id or new_id(12)
+        thread = known or thread or run_id
+        async with self.journal.writer(thread) as writer:
+            if entries := entries_through(writer.entries, run_id):
+                return await self._go_on(run_id, thread, writer, entries, {}, output, listener, prompt)
+            await self._close_last_run(thread, writer)
+            run = Run(run_id, thread, writer, self.setup.observers, listener)
+            frame = Frame(run, self.setup, answer, state_type=state_type, account=account)
+            frame.account.check_price(self.setup.model)
+            states.load(frame.conversation.state | given, state_type)
+            loop.begin(frame, prompt, files, given)
+            try:
+                return await _drive(frame)
+            finally:
+                if not named and not run.pending:
+                    self.journal.release(thread)
+
+    async def resume(
+        self, run_id: str, decisions: Mapping[str, bool], output: Any = None, listener: Listener | None = None
+    ) -> Result[Any]:
+        if (thread := await self.journal.thread_of(run_id)) is None:
+            raise JournalError(f"There is no run {run_id} in this journal. To outlive a process, runs need journal=.")
+        async with self.journal.writer(thread) as writer:
+            entries = entries_through(writer.entries, run_id)
+            return await self._go_on(run_id, thread, writer, entries, decisions, output, listener)
+
+    async def _go_on(
+        self,
+        run_id: str,
+        thread: str,
+        writer: Writer,
+        entries: Sequence[Entry],
+        decisions: Mapping[str, bool],
+        output: Any,
+        listener: Listener | None,
+        prompt: str | None = None,
+    ) -> Result[Any]:
+        run = Run(run_id, thread, writer, self.setup.observers, listener, entries)
+        side = run.ledger.conversations[""]
+        if not (side.started and side.prompt):
+            raise JournalError(f"Run {run_id} has been deleted.")
+        if prompt is not None and prompt != side.prompt.text:
+            raise JournalError(f"Run {run_id} exists already, with another prompt. Choose another id.")
+        answer, state_type = self.types_of(side.started, output)
+        frame = Frame(run, self.setup, answer, state_type=state_type)
+        if side.finished and side.finished.status in OVER:
+            frame.answer = side.finished.output
+            with contextlib.suppress(ToolError):  # Its type has changed since; the data is still the answer.
+                frame.answer = answer.load(frame.answer)
+            return _result(frame, side.finished)
+        frame.account.check_price(self.setup.model)
+        decided = _decisions(run.ledger, decisions)
+        run.add(Resumed())
+        for decision in decided:
+            run.add(decision, run.ledger.calls[decision.call_id].parent)
+        return await _drive(frame)
+
+    async def _close_last_run(self, thread: str, writer: Writer) -> None:
+        """A new prompt ends a run left paused or cut short, so that each of its calls has a result."""
+        last = writer.entries[-1] if writer.entries else None
+        if last is None or (type(last) is Finished and not last.parent and last.status in OVER):
+            return
+        started = next(entry for entry in reversed(writer.entries) if type(entry) is Started and not entry.parent)
+        run = Run(started.run_id, thread, writer)
+        run.tools |= self.setup.tools
+        abandon(run, run.ledger.open.values(), MOVED_ON)
+        run.add(Finished("terminated", MOVED_ON))
+        with contextlib.suppress(Halted):
+            await run.save()
+        if run.failure:
+            raise run.failure
+        writer.entries = run.ledger.entries
+
+    def _remember(self, answer: Output, state: Any) -> tuple[Output, Any]:
+        state_type = self.setup.state_type if state is None or isinstance(state, Mapping) else type(state)
+        if answer.spec:
+            self._outputs[answer.spec.name] = answer
+        if state_type:
+            self._state_types[state_type.__qualname__] = state_type
+        return answer, state_type
+
+    def types_of(self, started: Started, output: Any = None) -> tuple[Output, Any]:
+        """The output and state types of a recorded run, as far as this process can know them."""
+        state_type = self._state_types.get(started.state_type) or self.setup.state_type
+        if started.state_type and not state_type:
+            raise DefinitionError(f"This run's state is a {started.state_type}. Pass that class as Agent(state=...).")
+        if output is not None or started.output is None:
+            return (TEXT if output is None else output_for(output)), state_type
+        candidates = (self._outputs.get(started.output.name), output_for(self.output))
+        known = next((each for each in candidates if each and each.spec == started.output), None)
+        return known or Stored(started.output), state_type
+
+
+def entries_through(entries: Sequence[Entry], run_id: str) -> Sequence[Entry]:
+    """A thread up to the end of one of its runs; nothing if it has no such run."""
+    starts = [(n, entry.run_id) for n, entry in enumerate(entries) if type(entry) is Started and not entry.parent]
+    ends = [position for position, _ in starts[1:]] + [len(entries)]
+    return next((entries[:end] for (_, each), end in zip(starts, ends, strict=False) if each == run_id), ())
+
+
+async def _drive(frame: Frame) -> Result[Any]:
+    try:
+        return _result(frame, await loop.drive(frame))
+    except Exception as error:
+        error.add_note(f"The run's id is {frame.run.id}. It can be resumed.")
+        raise
+
+
+def _result(frame: Frame, finished: Finished) -> Result[Any]:
+    run = frame.run
+    assert finished.status != "cancelled" and finished.status != "failed"
+    return Result(
+        finished.status,
+        finished.reason,
+        run.id,
+        run.thread,
+        run.ledger.usage[""],
+        states.load(frame.conversation.state, frame.state_type),
+        tuple(run.ledger.entries),
+        tuple(run.pending[each.call.id] for each in finished.pending),
+        frame.answer,
+    )
+
+
+def _decisions(ledger: Ledger, decisions: Mapping[str, bool]) -> list[Decision]:
+    """The new ones. A decision that is sent again, as by a retried request, is not taken for a new one."""
+    waiting = [call_id for call_id, state in ledger.open.items() if state.held and state.answer is None]
+    made = {(entry.call_id, entry.answer) for entry in ledger.entries if type(entry) is Decision}
+    for call_id, answer in decisions.items():
+        if not isinstance(answer, bool):
+            raise SekishoError(f"The decision on {call_id} must be True or False, not {answer!r}.")
+        if call_id not in waiting and (call_id, answer) not in made:
+            raise SekishoError(f"Call {call_id} is not pending. Pending: {', '.join(waiting) or 'none'}.")
+    return [Decision(call_id, answer) for call_id, answer in decisions.items() if call_id in waiting]
+
+
+def _check_start(prompt: str, thread: str | None, run_id: str | None, files: Sequence[File]) -> None:
+    if not isinstance(prompt, str) or not (prompt.strip() or files):
+        raise SekishoError(f"The prompt must be some text, not {prompt!r}.")
+    for name, value in {"thread": thread, "run_id": run_id}.items():
+        if value is not None and not (
+            isinstance(value, str) and 0 < len(value) <= MAX_ID_CHARS and value.isprintable()
+        ):
+            raise SekishoError(f"{name} must be printable text of 1 to {MAX_ID_CHARS} characters, not {value!r}.")
+    for file in files:
+        if not (isinstance(file, File) and file.is_image):
+            raise SekishoError(
+                f"files= takes PNG, JPEG, GIF or WebP images, as File.read(path), not {file!r}. "
+                "Give other files to a sandbox: Python(files=[...])."
+            )
