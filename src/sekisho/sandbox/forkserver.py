@@ -2,8 +2,10 @@
 
 import atexit
 import contextlib
+import errno
 import json
 import os
+import select
 import site
 import socket
 import subprocess
@@ -16,7 +18,7 @@ from sekisho.sandbox.child.plan import Profile
 from sekisho.sandbox.records import SandboxError
 
 CHILD = Path(__file__).resolve().parent / "child"
-START_SECONDS = 120
+START_SECONDS, PATIENCE = 120, 30
 
 # Loads the child package under a name of its own, without the sekisho package around it.
 BOOT = """
@@ -58,6 +60,30 @@ def cache(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sekisho", name)
 
 
+class Lines:
+    """The host's ends of what joins it to one sandbox: the warden's leash, the worker's channel and its output."""
+
+    def __init__(self, server: socket.socket, profile: Profile) -> None:
+        self.profile = profile
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            (self.leash, leash), (self.control, control) = _sockets(ours, theirs), _sockets(ours, theirs)
+            (self.stdout, stdout), (self.stderr, stderr) = _pipe(ours, theirs), _pipe(ours, theirs)
+            self.reports, far = self.control.fileno(), [leash.fileno(), stdout, stderr, control.fileno()]
+            if profile.language == "javascript":  # deno can write to a socket only asynchronously
+                self.reports, reports = _pipe(ours, theirs)
+                far.append(reports)
+            socket.send_fds(server, [json.dumps(profile).encode()], far)
+            self.close = ours.pop_all().close
+        self.leash.settimeout(PATIENCE)
+        self.control.setblocking(False)
+
+    def intact(self) -> bool:
+        events = select.poll()
+        events.register(self.leash, select.POLLIN)
+        events.register(self.reports, select.POLLIN)
+        return not events.poll(0)
+
+
 class ForkServer:
     def __init__(self, flavour: str) -> None:
         self._flavour = flavour
@@ -66,14 +92,27 @@ class ForkServer:
     def forget(self) -> None:
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket, Abilities] | None = None
+        self._spare: Lines | None = None
 
     def abilities(self) -> Abilities:
         with self._lock:
             return self._ensure()[1]
 
-    def fork(self, profile: Profile, descriptors: list[int]) -> None:
+    def fork(self, profile: Profile) -> Lines:
+        """A sandbox that waits for its plan. The next one is forked at once, so that nobody waits for that."""
         with self._lock:
-            socket.send_fds(self._ensure()[0], [json.dumps(profile).encode()], descriptors)
+            try:
+                server, lines, self._spare = self._ensure()[0], self._spare, None
+                if lines and not (lines.profile == profile and lines.intact()):
+                    lines.close()
+                    lines = None
+                lines = lines or Lines(server, profile)
+            except OSError as error:
+                hint = " Raise the limit with ulimit -n, or keep fewer sessions." * (error.errno == errno.EMFILE)
+                raise SandboxError(f"The sandbox could not be started: {error}.{hint}") from error
+            with contextlib.suppress(OSError):
+                self._spare = Lines(server, profile)
+            return lines
 
     def _ensure(self) -> tuple[socket.socket, Abilities]:
         if self._running and self._running[0].poll() is not None:
@@ -140,3 +179,18 @@ def abilities() -> Abilities:
     if not (found.landlock or found.reason):
         found = replace(found, reason="SEKISHO_LANDLOCK_ABI is 0", remedy="Unset it.")
     return found
+
+
+def _sockets(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[socket.socket, socket.socket]:
+    near, far = socket.socketpair()
+    near.setblocking(True)  # whatever socket.setdefaulttimeout says
+    far.setblocking(True)
+    return ours.enter_context(near), theirs.enter_context(far)
+
+
+def _pipe(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[int, int]:
+    reader, writer = os.pipe()
+    ours.callback(os.close, reader)
+    theirs.callback(os.close, writer)
+    os.set_blocking(reader, False)
+    return reader, writer

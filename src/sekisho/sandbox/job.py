@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
@@ -89,10 +89,15 @@ def read_files(files: Files) -> tuple[File, ...]:
     read = tuple(each if isinstance(each, File) else File.read(each) for each in files)
     seen = set()
     for file in read:
-        path = PurePosixPath(Path(file.name).as_posix())
-        if not path.parts or Path(file.name).anchor or ".." in path.parts or "\0" in file.name:
+        path = Path(file.name)
+        if not is_relative(file.name):
             raise ValueError(f"The file name {file.name!r} is not inside the workspace. Give a relative path.")
         if path in seen:
             raise ValueError(f"Two files are named {file.name!r}. Name them apart, as in files={{name: data}}.")
         seen.add(path)
     return read
+
+
+def is_relative(name: str) -> bool:
+    path = Path(name)
+    return bool(path.parts) and not path.anchor and ".." not in path.parts and "\0" not in name

@@ -68,7 +68,7 @@ class Local(Engine):
         repositories = Repositories(policy.writable if policy.protect_git and profile.namespaces else ())
         command = self._command(scratch, root)
         plan = native.plan(self.language, command, policy, scratch, root, repositories.pinned)
-        return native.NativeBox(self._server(job), profile, plan, policy.output, repositories)
+        return native.NativeBox(self._server(job).fork(profile), plan, policy.output, repositories)
 
 
 class Python(Local):

@@ -193,6 +193,6 @@ def _new_scratch(policy: Policy) -> Path:
     if not (parent := next((each for each in parents if not within(each, policy.writable + policy.read)), None)):
         raise SandboxError("Every temporary folder is granted to the sandbox. Set TMPDIR to one that is not.")
     scratch = Path(tempfile.mkdtemp(prefix="sekisho-", dir=parent))
-    for name in "work", "home", "root":
+    for name in "work", "home":
         (scratch / name).mkdir()
     return scratch

@@ -28,7 +28,8 @@ NEW_SANDBOX = "This ran in a new sandbox: the variables and temporary files of e
 
 def build(engine: "Engine", pool: Pool, name: str | None, summary: str, terms: dict[str, Any]) -> Tool:
     is_shell = engine.language == "bash"
-    name, parameter = name or ("shell" if is_shell else engine.language), "command" if is_shell else "code"
+    name = name or ("shell" if is_shell else re.sub(r"\W", "_", engine.language))
+    parameter = "command" if is_shell else "code"
     inner = _functions(engine._tools)
     offered = {key: {"parameters": list(tool.schema.get("properties", {}))} for key, tool in inner.items()}
 

@@ -62,9 +62,9 @@ def changed(root: Path, before: Snapshot) -> tuple[tuple[File, ...], tuple[str, 
     return tuple(files), note_left_out(left_out)
 
 
-def note_left_out(names: list[str]) -> tuple[str, ...]:
+def note_left_out(names: list[str], size: str = f"{MAX_BYTES >> 20} MB") -> tuple[str, ...]:
     listed = ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
-    note = f"Not returned, being unreadable or past {MAX_FILES} files or {MAX_BYTES >> 20} MB: {listed}."
+    note = f"Not returned, being unreadable or past {MAX_FILES} files or {size}: {listed}."
     return (note,) if names else ()
 
 

@@ -1,4 +1,9 @@
-"""Running one piece of Python as a notebook would. The portable tier sends this file whole, so it stands alone."""
+"""Running one piece of Python as a notebook would.
+
+This file is also sent whole to the portable tier and to Judge0, so it stands alone and loads under Python 3.8.
+"""
+
+from __future__ import annotations
 
 import ast
 import json
@@ -14,8 +19,6 @@ from typing import Any
 MAX_VALUE, MAX_TEXT, MAX_DEPTH, MAX_CALL = 1 << 20, 20_000, 100, 4 << 20
 COROUTINE = 0x80
 
-Ask = Callable[[dict[str, Any]], dict[str, Any]]
-
 
 class ToolError(Exception):
     """A tool failed, or its call was refused."""
@@ -24,7 +27,7 @@ class ToolError(Exception):
 
 
 class Notebook:
-    def __init__(self, ask: Ask) -> None:
+    def __init__(self, ask: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
         # A real __main__, so that pickle and dataclasses can find what the program defines.
         sys.modules["__main__"] = main = types.ModuleType("__main__")
         self._names = vars(main)

@@ -15,5 +15,8 @@ class Channel:
     def ask(self, message: dict[str, Any]) -> dict[str, Any]:
         """The two ends take turns, so every message has an answer: to an outcome, it is the next job."""
         self._control.sendall(self._encode(message).encode() + b"\n")
-        answer: dict[str, Any] = self._decode(self._lines.readline().decode())
+        answer: dict[str, Any] = self.receive()
         return answer
+
+    def receive(self) -> Any:
+        return self._decode(self._lines.readline().decode())

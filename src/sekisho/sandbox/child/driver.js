@@ -5,6 +5,7 @@ import inspector from "node:inspector";
 import { createRequire } from "node:module";
 import process from "node:process";
 import { setImmediate } from "node:timers";
+import v8 from "node:v8";
 
 const MAX_VALUE = 1 << 20, MAX_TEXT = 20_000, MAX_DEPTH = 100, MAX_CALL = 4 << 20;
 const OWN_FRAME = /<anonymous>(?=:\d)/;
@@ -19,6 +20,7 @@ class ToolError extends Error {
 }
 class Exit extends Error {}
 
+const unsettled = new Set();
 let job = null;
 
 function ask(message) {
@@ -103,7 +105,15 @@ function withDynamicImports(code) {
 }
 
 async function evaluate(expression) {
-  const { result, exceptionDetails } = await post("Runtime.evaluate", { expression, replMode: true, objectGroup: "job" });
+  // Were the program's promise collected unsettled, the inspector would say so from inside the collector, and kill V8.
+  // It is among the first few that the evaluation makes, so those are held.
+  const held = [];
+  const stop = v8.promiseHooks.onInit((promise) => held.length < 8 ? held.push(promise) : stop());
+  const evaluation = post("Runtime.evaluate", { expression, replMode: true, objectGroup: "job" });
+  stop();
+  unsettled.add(held);
+  const { result, exceptionDetails } = await evaluation;
+  unsettled.delete(held);
   const [value] = await unwrap(exceptionDetails?.exception ?? result);
   session.post("Runtime.releaseObjectGroup", { objectGroup: "job" });
   if (!exceptionDetails) return value;
@@ -115,25 +125,19 @@ async function evaluate(expression) {
 }
 
 async function run({ code, inputs, tools }) {
-  const mine = job = { waiting: true };
+  const mine = job = { outcome: STUCK };
   try {
     Object.assign(globalThis, inputs);
     for (const [name, { parameters }] of Object.entries(tools)) globalThis[name] = bind(name, parameters);
     const value = await evaluate(code);
-    Object.assign(mine, { waiting: false, outcome: { status: "ok", value: plain(value) } });
+    mine.outcome = { status: "ok", value: plain(value) };
   } catch (error) {
-    mine.waiting = false;
     if (job === mine) finish(failure(error));
   }
 }
 
 function finish(outcome) {
   if (!job) return;
-  if (job.waiting) {
-    // The inspector would report the abandoned promise from inside the garbage collector, which kills V8.
-    session.disconnect();
-    session.connect();
-  }
   job = null;
   const next = ask({ type: "done", ...outcome });
   setImmediate(() => run(next));
@@ -151,7 +155,7 @@ Object.assign(globalThis, { ToolError, Buffer, require: createRequire(`${Deno.cw
 for (const type of ["beforeunload", "error", "unhandledrejection"]) {
   addEventListener(type, (event) => {
     event.preventDefault();
-    finish(type === "beforeunload" ? job?.outcome ?? STUCK : failure(event.error ?? event.reason));
+    finish(type === "beforeunload" ? job?.outcome : failure(event.error ?? event.reason));
   });
 }
 run(ask({ type: "ready" }));

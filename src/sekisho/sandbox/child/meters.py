@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -26,7 +25,8 @@ def _list(folder: str) -> list[str]:
 
 
 def _kilobytes(text: bytes, fields: bytes) -> int:
-    return 1024 * sum(map(int, re.findall(rb"(?m)^(?:%b):\s+(\d+)" % fields, text)))
+    rows = (text.partition(b"\n%b:" % field)[2].partition(b"kB")[0] for field in fields.split(b"|"))
+    return 1024 * sum(int(row) for row in rows if row)
 
 
 def descendants(at_most: int) -> list[int]:
@@ -72,7 +72,7 @@ class Disk:
 
     def __init__(self, paths: list[str], limit: int) -> None:
         self._paths, self._limit = paths, limit
-        self._since = time.time() - 0.05  # file times come from a coarser clock
+        self._since = time.time() - 1  # the program may have a head start
         self._volumes = list({os.stat(path).st_dev: path for path in paths}.values())
         self._most_free = self._free()
         self._headroom = 1.0

@@ -1,5 +1,6 @@
 """A world of the sandbox's own: its processes, a loopback, and a root that holds only the granted paths."""
 
+import contextlib
 import fcntl
 import os
 import socket
@@ -13,12 +14,7 @@ MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC, MS_PRIVATE = 2, 4, 8, 0x1000, 0
 AT_FDCWD, AT_RECURSIVE, MNT_DETACH = -100, 0x8000, 2
 
 TEMPORARY = ["/tmp", "/dev/shm"]
-LINKS = {
-    "/dev/fd": "/proc/self/fd",
-    "/dev/stdin": "/proc/self/fd/0",
-    "/dev/stdout": "/proc/self/fd/1",
-    "/dev/stderr": "/proc/self/fd/2",
-}
+ROOT = "/proc/fs"  # where the new root is built: a folder that always exists, and can hide nothing that is granted
 
 
 def become_init() -> None:
@@ -36,49 +32,31 @@ def _own_users_and_processes() -> None:
     write("/proc/self/gid_map", f"{gid} {gid} 1")
 
 
-def isolate(plan: Plan, devices: list[str], network: bool) -> None:
+def isolate(network: bool) -> None:
+    """Start on the new root. This much is the same for every sandbox."""
     _unshare(network)
-    root = os.path.join(plan.scratch, "root")
-    _mount_tmpfs(root, 1 << 20)
+    _mount_tmpfs(ROOT, 1 << 20)
+    for folder in "/proc", "/dev", *TEMPORARY:
+        os.mkdir(ROOT + folder)
+    _mount_proc(ROOT + "/proc")
+
+
+def enter(plan: Plan) -> None:
     for folder in TEMPORARY:
-        os.makedirs(root + folder)
-        _mount_tmpfs(root + folder, min(plan.memory, plan.disk))
-    os.mkdir(root + "/proc")
-    _mount_proc(root + "/proc")
-    _populate(root, plan, devices)
-    os.chdir(root)
+        _mount_tmpfs(ROOT + folder, min(plan.memory, plan.disk))
+    for kind, path, target in plan.mounts:
+        if kind == "folder":
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(ROOT + path)
+        elif kind == "file":
+            os.mknod(ROOT + path)
+        elif kind == "link":
+            os.symlink(target, ROOT + path)
+        else:
+            _bind(path, ROOT + path, writable=kind == "write")
+    os.chdir(ROOT)
     syscall("pivot_root", ".", ".")
     syscall("umount2", ".", MNT_DETACH)
-
-
-def _populate(root: str, plan: Plan, devices: list[str]) -> None:
-    real = {path: os.path.realpath(path) for path in plan.read + devices + plan.write}
-    writable = {real[path] for path in plan.write}
-    links = LINKS | {path: target for path, target in real.items() if path != target}
-    # All that is created is created first, while the new root holds nothing of the host's.
-    for path in set(real.values()):
-        os.makedirs(root + (path if os.path.isdir(path) else os.path.dirname(path)), exist_ok=True)
-    for path in set(real.values()):
-        if not os.path.exists(root + path):
-            os.close(os.open(root + path, os.O_CREAT))
-    for path, target in links.items():
-        if not _beneath(path, set(links)):
-            os.makedirs(os.path.dirname(root + path), exist_ok=True)
-            os.symlink(target, root + path)
-    bound: set[str] = set()
-    for path in sorted(set(real.values())):
-        if not _beneath(path, writable if path in writable else bound):
-            _bind(path, root + path, writable=path in writable)
-            bound.add(path)
-    # A mount point cannot be renamed, replaced or removed: that is all that anchoring is.
-    for path in sorted(plan.anchored):
-        _bind(root + path, root + path, writable=True)
-    for path in sorted(plan.read_only):
-        _bind(root + path, root + path, writable=False)
-
-
-def _beneath(path: str, folders: set[str]) -> bool:
-    return any(path.startswith(folder + "/") for folder in folders)
 
 
 def _unshare(network: bool) -> None:
@@ -112,11 +90,9 @@ def probe() -> str:
         try:
             _own_users_and_processes()
             if os.fork() == 0:
-                _unshare(network=False)
-                _mount_proc("/proc")
-                _mount_tmpfs("/dev", 4096)
-                _bind("/dev", "/dev", writable=False)
-                os.chdir("/dev")
+                isolate(network=False)
+                _bind("/dev", ROOT + "/dev", writable=False)
+                os.chdir(ROOT)
                 syscall("pivot_root", ".", ".")
                 os.write(report, b"ok")
         except OSError as error:

@@ -2,6 +2,11 @@
 
 from typing import NamedTuple
 
+DEVICES = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"]
+
+# One step in building a root: what to make (folder, file, link, or a read or write mount), where, and a link's target.
+Step = tuple[str, str, str]
+
 # The first Landlock ABI that covers each of these.
 TRUNCATION, SIGNALS, UNIX_SOCKETS = 3, 6, 9
 
@@ -17,6 +22,7 @@ EXITS = {"disk": 86, "memory": 87}
 class Profile(NamedTuple):
     """The shape of the confinement. It holds no user data, so the fork server may see it."""
 
+    language: str
     landlock: int
     namespaces: bool
     fork: bool
@@ -25,16 +31,14 @@ class Profile(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The particulars, which go straight to the warden."""
+    """The particulars, which go straight to the warden and the worker."""
 
-    language: str
     command: list[str]
     scratch: str
     workspace: str
     read: list[str]
     write: list[str]
-    read_only: list[str]
-    anchored: list[str]
+    mounts: list[Step]
     env: dict[str, str]
     memory: int
     disk: int

@@ -135,8 +135,9 @@ def _sockets(rules: Filter, profile: Profile) -> None:
         rules.add(ALLOW, "socketpair", argument(0, socket.AF_UNIX), argument(1, kind, 0xF))
 
 
+@functools.cache
 def denylist(profile: Profile) -> bytes:
-    """Exceptions to calls that the allowlist admits whole. It names this process, so it is compiled here."""
+    """Exceptions to calls that the allowlist admits whole. It names this process, so the worker compiles it."""
     rules = Filter(ALLOW)
     set_flags, set_attributes = 0x40086602, 0x401C5820  # chattr, which works on a file that is open for reading
     for request in termios.TIOCSTI, set_flags, set_attributes:

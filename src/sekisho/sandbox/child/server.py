@@ -1,8 +1,10 @@
 """The fork server: a warm interpreter that becomes a sandbox for the price of a fork."""
 
 import contextlib
+import ctypes
 import gc
 import importlib
+import io
 import json
 import os
 import signal
@@ -10,6 +12,7 @@ import site
 import socket
 import sys
 import traceback
+from typing import Any
 
 from . import landlock, namespaces, seccomp, warden
 from .kernel import PR_SET_CHILD_SUBREAPER, libseccomp, number, prctl
@@ -32,7 +35,9 @@ def main(descriptor: str, flavour: str, *user_site: str) -> None:
         prctl(PR_SET_CHILD_SUBREAPER, 1)
     if flavour == "data":
         preload()
+    gc.collect()
     gc.freeze()  # or each child's collector would touch, and so copy, every page
+    _fill_holes()
     host.send(json.dumps(abilities).encode())
     while True:
         request, descriptors, _, _ = socket.recv_fds(host, 1024, 5)
@@ -86,5 +91,28 @@ def preload() -> None:
         # One that is absent or broken says so when a program imports it.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+    with contextlib.suppress(Exception):
+        _exercise(sys.modules["pandas"])
     if tempfile := sys.modules.get("tempfile"):
         vars(tempfile)["tempdir"] = None  # each child has its own
+
+
+def _exercise(pandas: Any) -> None:
+    """pandas loads and caches much on first use. Done here, that is done once and shared."""
+    for _ in range(10):  # often enough for the interpreter to specialise the code, which also writes to it
+        table = pandas.read_csv(io.StringIO("kind,size,price\na,1,0.5\nb,2,1.5\n"))
+        table = pandas.DataFrame(table.to_dict("list"))
+        str((table, table["size"].sum(), table.groupby("kind")["price"].mean(), table[table["size"] > 1]))
+
+
+def _fill_holes() -> None:
+    """Use up the free blocks scattered over the heap. Each that a child allocated would cost it a copy of a page."""
+    allocate = ctypes.pythonapi.PyObject_Malloc
+    allocate.restype, allocate.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
+    for size in 4096, 528, *range(512, 0, -16):
+        previous = run = 0
+        for _ in range(20_000):
+            address = allocate(size)
+            previous, run = address, run + size if 0 < address - previous <= size + 16 else 0
+            if run >= (12_000 if size <= 512 else 64_000):  # side by side for so long, they come from fresh pages
+                break

@@ -18,20 +18,19 @@ ALERT_FOR = 1.5
 
 
 def main(profile: Profile, leash: socket.socket, control: list[int]) -> None:
-    with leash.makefile("rb") as lines:  # the host sends nothing more until the worker is ready
-        plan = Plan(*json.loads(lines.readline()))
     if profile.namespaces:
         namespaces.become_init()
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 receives only the signals it has handlers for
-    disk = meters.Disk(plan.write, plan.disk)
     if (pid := os.fork()) == 0:
         leash.close()
-        worker.main(profile, plan, control)
+        worker.main(profile, control)
     for descriptor in control:
         os.close(descriptor)
     try:
-        verdict = watch(pid, plan, disk, leash)
+        size = int.from_bytes(leash.recv(4, socket.MSG_WAITALL))
+        plan = Plan(*json.loads(leash.recv(size, socket.MSG_WAITALL)))
+        verdict = watch(pid, plan, meters.Disk(plan.write, plan.disk), leash)
     finally:
         kill_all()
     heard = b""

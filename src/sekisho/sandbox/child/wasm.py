@@ -48,7 +48,7 @@ def main(*user_site: str) -> None:
         site.addsitedir(folder)
     mark, network, fields = json.loads(sys.stdin.buffer.readline())
     plan = Plan(*fields)
-    mailbox = Mailbox(Path(plan.scratch, "root", mark))
+    mailbox = Mailbox(Path(plan.scratch, mark))
     threading.Thread(target=_listen, args=[plan, mailbox], daemon=True).start()
     sandbox = _sandbox(plan, network, mailbox)
     threading.Thread(target=_watch, args=[plan, meters.Disk(plan.write, plan.disk)], daemon=True).start()

@@ -9,42 +9,50 @@ from typing import NoReturn
 from . import landlock, meters, namespaces, python, seccomp, shell
 from .channel import Channel
 from .kernel import PR_SET_PDEATHSIG, drop_capabilities, prctl, write
-from .plan import Plan, Profile
+from .plan import DEVICES, Plan, Profile
 
-DEVICES = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"]
 THREADS_PER_PROCESS = 16
 OPEN_FILES = 1024
 
 
-def main(profile: Profile, plan: Plan, control: list[int]) -> NoReturn:
+def main(profile: Profile, control: list[int]) -> NoReturn:
+    prepare(profile)
+    channel = Channel(socket.socket(fileno=control[0]))
+    plan = Plan(*channel.receive())
     confine(profile, plan)
     os.chdir(plan.workspace)
     os.environ.clear()
     os.environ.update(plan.env)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if plan.language == "javascript":
+    if profile.language == "javascript":
         jobs, reports = control
         os.dup2(jobs, 0)
         os.dup2(reports, 3)
         os.closerange(4, max(control) + 1)
         os.execv(plan.command[0], plan.command)
     os.set_inheritable(control[0], False)
-    channel = Channel(socket.socket(fileno=control[0]))
-    if plan.language == "bash":
+    if profile.language == "bash":
         shell.serve(channel, plan.command)
     else:
         python.serve(channel)
     os._exit(0)
 
 
-def confine(profile: Profile, plan: Plan) -> None:
+def prepare(profile: Profile) -> None:
+    """All that needs no plan, and so can be done before anyone is waiting."""
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     os.setsid()
-    os.nice(5)  # the warden and the host go first
     write("/proc/self/oom_score_adj", "1000")
+    if profile.namespaces:
+        namespaces.isolate(profile.network)
+    else:
+        seccomp.denylist(profile)
+
+
+def confine(profile: Profile, plan: Plan) -> None:
     limit(profile, plan)
     if profile.namespaces:
-        namespaces.isolate(plan, DEVICES, profile.network)
+        namespaces.enter(plan)
         readable, writable = ["/proc"], namespaces.TEMPORARY
     else:
         readable, writable = ["/proc/self"], []
@@ -64,7 +72,7 @@ def limit(profile: Profile, plan: Plan) -> None:
         resource.RLIMIT_NOFILE: OPEN_FILES,
         resource.RLIMIT_NPROC: tasks,
     }
-    if plan.language == "python":  # a MemoryError spares the session; V8 and the JVM reserve too much for this
+    if profile.language == "python":  # a MemoryError spares the session; V8 and the JVM reserve too much for this
         limits[resource.RLIMIT_DATA] = meters.data_segment() + plan.memory
     for kind, wanted in limits.items():
         ceiling = resource.getrlimit(kind)[1]

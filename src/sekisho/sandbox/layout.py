@@ -1,0 +1,96 @@
+"""The file system that a native sandbox sees. It is worked out here, because after a fork every step costs more."""
+
+import functools
+import glob
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from sekisho.sandbox import forkserver
+from sekisho.sandbox.child.plan import DEVICES, Step
+from sekisho.sandbox.policy import Policy
+
+# Not all of /usr and /etc: applications live in /usr/src, and secrets in /etc.
+SOFTWARE = ["bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "include"]
+SYSTEM = """
+    /etc/ld.so.cache /etc/localtime /etc/alternatives /etc/fonts /etc/mime.types /etc/os-release /etc/python3*
+    /etc/java-* /etc/ssl/openssl.cnf /nix/store
+"""
+NETWORK = """
+    /etc/resolv.conf /etc/hosts /etc/nsswitch.conf /etc/gai.conf /etc/services /etc/protocols /etc/ssl/certs
+    /etc/ssl/cert.pem /etc/pki/tls/certs /etc/pki/ca-trust /etc/ca-certificates
+"""
+STREAMS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+}
+
+
+class Layout:
+    """`read` and `write` are real paths, none beneath another."""
+
+    def __init__(self, policy: Policy, programs: list[str], own: list[Path], pinned: list[Path]) -> None:
+        names = software(policy.network) | _resolved([*programs, *map(str, policy.read + policy.aliases)])
+        self.write = _outermost(map(str, (*own, *policy.writable)))
+        self.read = [path for path in _outermost(names.values()) if not _within(path, self.write)]
+        self._links = STREAMS | {name: real for name, real in names.items() if name != real}
+        # The host runs its own interpreter unconfined, so a program must not change it.
+        protected = [*map(str, (*policy.read_only, *pinned)), *interpreter().values()]
+        self._read_only = _outermost(path for path in protected if _within(path, self.write))
+
+    def steps(self) -> list[Step]:
+        """How to build it in an empty root. All is created before anything of the host's is mounted there."""
+        mounts = sorted({*self.read, *DEVICES, *self.write})
+        links = [name for name in _outermost(self._links) if not _within(name, mounts)]
+        folders = {folder for path in (*mounts, *links) for folder in _parents(path)}
+        # A mount point cannot be renamed or removed, so a protected path cannot be swapped by moving its parent.
+        anchors = {each for path in self._read_only for each in _parents(path) if _within(each, self.write)}
+        return [
+            *(("folder", path, "") for path in sorted(folders)),
+            *(("folder" if os.path.isdir(path) else "file", path, "") for path in mounts),
+            *(("link", name, self._links[name]) for name in links),
+            *(("write" if path in self.write else "read", path, "") for path in mounts),
+            *(("write", path, "") for path in sorted(anchors - {*self.write})),
+            *(("read", path, "") for path in self._read_only),
+        ]
+
+
+@functools.cache
+def software(network: bool) -> dict[str, str]:
+    """What every sandbox may read: the system's programs, and this interpreter with its packages."""
+    paths = [os.path.join(prefix, name) for prefix in ("/", "/usr", "/usr/local") for name in SOFTWARE]
+    paths += [path for pattern in (SYSTEM + (NETWORK if network else "")).split() for path in glob.glob(pattern)]
+    return _resolved(paths) | interpreter()
+
+
+@functools.cache
+def interpreter() -> dict[str, str]:
+    paths = [os.path.join(each, name) for each in (sys.prefix, sys.base_prefix) for name in ("bin", "lib", "lib64")]
+    paths += [os.path.join(sys.prefix, "pyvenv.cfg"), sys.executable, sysconfig.get_path("stdlib")]
+    paths += [os.path.dirname(getattr(sys, "_base_executable", sys.executable))]
+    return _resolved([*paths, *site.getsitepackages(), *forkserver.user_site(), str(forkserver.CHILD)])
+
+
+def _resolved(paths: Iterable[str]) -> dict[str, str]:
+    return {path: os.path.realpath(path) for path in paths if os.path.exists(path)}
+
+
+def _parents(path: str) -> list[str]:
+    return [path[:at] for at in range(1, len(path)) if path[at] == "/"]
+
+
+def _within(path: str, folders: Collection[str]) -> bool:
+    return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
+
+
+def _outermost(paths: Iterable[str]) -> list[str]:
+    kept: list[str] = []
+    for path in sorted({f"{path}/" for path in paths}):
+        if not (kept and path.startswith(kept[-1])):
+            kept.append(path)
+    return [path[:-1] for path in kept]
