@@ -1,0 +1,132 @@
+"""All access to a workspace's files, and so the one place that keeps it inside.
+
+A path is resolved and checked, then opened one folder at a time without following links. A program that swaps a folder
+for a link between the check and the use gets an error, not a way out.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from sekisho import ToolError
+
+MAX_BYTES = 50 << 20
+MAX_PATH_CHARS = 4096
+
+
+class Folder:
+    """Apart from `locate`, methods take paths that `locate` or `walk` gave."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def locate(self, path: str) -> Path:
+        """The real path for a name that a model gave."""
+        if "\0" in path or len(path) > MAX_PATH_CHARS:
+            raise ToolError(f"A path has at most {MAX_PATH_CHARS:,} characters, and no NUL.")
+        real = Path(os.path.realpath(self.root / path))
+        if not real.is_relative_to(self.root) or path.startswith("~/"):
+            raise ToolError(f"{path} leads outside the workspace. Give a path inside it, relative to its top.")
+        return real
+
+    def name(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+    def read(self, path: Path) -> bytes:
+        with self._parent(path) as parent:
+            # Without O_NONBLOCK, opening a named pipe would wait for ever.
+            descriptor = os.open(self._last(path), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+            try:
+                self._check(path, os.fstat(descriptor))
+                with open(descriptor, "rb", closefd=False) as file:
+                    return file.read()
+            finally:
+                os.close(descriptor)
+
+    def write(self, path: Path, data: bytes) -> None:
+        """Replace a file in one step: a crash leaves no half of it, and a hard link to it keeps the old content."""
+        with self._parent(path, create=True) as parent:
+            old, draft = self._replaceable(path, parent), f".sekisho-{os.urandom(6).hex()}"
+            mode = old.st_mode & 0o777 if old else 0o666
+            try:
+                with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=parent), "wb") as file:
+                    if old:
+                        with contextlib.suppress(OSError):  # Only root may give a file away.
+                            os.fchown(file.fileno(), old.st_uid, old.st_gid)
+                        os.fchmod(file.fileno(), mode)
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(draft, self._last(path), src_dir_fd=parent, dst_dir_fd=parent)
+            finally:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(draft, dir_fd=parent)
+
+    def entries(self, folder: Path) -> list[tuple[Path, int]]:
+        """What a folder holds, by name, each with its own file type as `stat` has them."""
+        with self._opened(folder, folder) as descriptor, os.scandir(descriptor) as scan:
+            return [(folder / entry.name, _kind(entry)) for entry in sorted(scan, key=lambda entry: entry.name)]
+
+    def walk(self, top: Path, skipped: Collection[Path]) -> Iterator[Path]:
+        """The regular files under a folder. Links are not followed, and a folder that cannot be read is passed over."""
+        waiting = self.entries(top)[::-1]
+        while waiting:
+            path, kind = waiting.pop()
+            if path in skipped or path.name == ".git":
+                continue
+            if kind == stat.S_IFREG:
+                yield path
+            elif kind == stat.S_IFDIR:
+                with contextlib.suppress(ToolError):
+                    waiting += self.entries(path)[::-1]
+
+    def _replaceable(self, path: Path, parent: int) -> os.stat_result | None:
+        try:
+            old = os.stat(self._last(path), dir_fd=parent, follow_symlinks=False)
+        except FileNotFoundError:
+            return None
+        self._check(path, old)
+        if not (old.st_mode & 0o222 and os.access(self._last(path), os.W_OK, dir_fd=parent)):
+            raise ToolError(f"{self.name(path)} is read-only. Leave it, or ask the user to make it writable.")
+        return old
+
+    def _check(self, path: Path, status: os.stat_result) -> None:
+        if stat.S_ISDIR(status.st_mode):
+            raise ToolError(f"{self.name(path)} is a folder. Name a file in it.")
+        if not stat.S_ISREG(status.st_mode):
+            raise ToolError(f"{self.name(path)} is not a regular file.")
+        if status.st_size > MAX_BYTES:
+            raise ToolError(f"{self.name(path)} is over {MAX_BYTES >> 20} MB, the most that these tools open.")
+
+    def _last(self, path: Path) -> str:
+        return "." if path == self.root else path.name
+
+    def _parent(self, path: Path, *, create: bool = False) -> contextlib.AbstractContextManager[int]:
+        return self._opened(path if path == self.root else path.parent, path, create=create)
+
+    @contextlib.contextmanager
+    def _opened(self, folder: Path, subject: Path, *, create: bool = False) -> Iterator[int]:
+        """A descriptor of a folder. Whatever goes wrong while it is open is told as a fault of `subject`."""
+        try:
+            with contextlib.ExitStack() as opened:
+                descriptor = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
+                opened.callback(os.close, descriptor)
+                for part in folder.relative_to(self.root).parts:
+                    if create:
+                        with contextlib.suppress(FileExistsError):
+                            os.mkdir(part, dir_fd=descriptor)
+                    descriptor = os.open(part, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=descriptor)
+                    opened.callback(os.close, descriptor)
+                yield descriptor
+        except OSError as error:
+            remedy = " List or search the files to find its name." if error.errno == errno.ENOENT else ""
+            raise ToolError(f"{self.name(subject)}: {error.strerror}.{remedy}") from None
+
+
+def _kind(entry: os.DirEntry[str]) -> int:
+    if entry.is_symlink():
+        return stat.S_IFLNK
+    return stat.S_IFDIR if entry.is_dir() else stat.S_IFREG if entry.is_file() else 0
