@@ -5,15 +5,21 @@ from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
-from sekisho.errors import BusyError, JournalError
-from sekisho.journal.base import Journal, Writer
+from sekisho.journal.base import Journal, Writer, busy, erasable_from, taken
+from sekisho.journal.info import RunInfo, Span, extend
 from sekisho.transcript import Entry, Started
 
 KEPT_UNNAMED_RUNS = 100
 
 
 class Memory(Journal):
-    """Threads in this process. It keeps named threads, named runs and paused runs, and the latest 100 of the rest."""
+    """Threads in this process. It keeps named threads, named runs and paused runs, and the latest 100 of the rest.
+
+    Runs are summed up only when someone asks, so that appending costs next to nothing.
+    """
+
+    durable = False
+    _name = "memory"
 
     def __init__(self) -> None:
         self._entries: dict[str, list[Entry]] = {}
@@ -26,7 +32,7 @@ class Memory(Journal):
     async def writer(self, thread: str) -> AsyncIterator[Writer]:
         with self._lock:
             if thread in self._taken:
-                raise BusyError(f"Thread {thread} is in use by another run. Wait for it to end, then try again.")
+                raise busy(thread)
             self._taken.add(thread)
         try:
             yield _Writer(self, thread)
@@ -42,8 +48,36 @@ class Memory(Journal):
             if len(self._released) > KEPT_UNNAMED_RUNS:
                 oldest, length = self._released.popleft()
                 if oldest not in self._taken and len(self._entries.get(oldest, ())) == length:  # Else it went on.
-                    self._entries.pop(oldest, None)
-                    self._threads.pop(oldest, None)
+                    self._cut(oldest, 0)
+
+    async def _run(self, run_id: str) -> Span | None:
+        return next((span for span in self._spans(self._threads.get(run_id, "")) if span.info.run_id == run_id), None)
+
+    async def _latest(self, thread: str) -> Span | None:
+        return next(reversed(self._spans(thread)), None)
+
+    async def _list(self, thread: str | None, status: str | None, before: RunInfo | None, limit: int) -> list[RunInfo]:
+        runs = (span.info for each in ([thread] if thread else list(self._entries)) for span in self._spans(each))
+        chosen = (run for run in runs if status in (None, run.status) and not (before and _age(run) >= _age(before)))
+        return sorted(chosen, key=_age, reverse=True)[:limit]
+
+    async def _read(self, thread: str, start: int, stop: int) -> Sequence[Entry]:
+        return tuple(self._entries.get(thread, [])[start:stop])
+
+    async def _erase(self, thread: str, run_id: str | None) -> None:
+        async with self.writer(thread):
+            self._cut(thread, erasable_from(await self._latest(thread), run_id))
+
+    def _spans(self, thread: str) -> list[Span]:
+        return extend(None, thread, tuple(self._entries.get(thread, ())))
+
+    def _cut(self, thread: str, position: int) -> None:
+        entries = self._entries.get(thread, [])
+        for run_id in _begun(entries[position:]):
+            del self._threads[run_id]
+        del entries[position:]
+        if not entries:
+            self._entries.pop(thread, None)
 
 
 class _Writer(Writer):
@@ -54,8 +88,19 @@ class _Writer(Writer):
         self.entries = tuple(journal._entries.get(thread, ()))
 
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
-        if any(type(entry) is Started and not entry.parent for entry in entries):
-            if run_id in self._journal._threads:
-                raise JournalError(f"Run {run_id} exists already. Choose another id.")
-            self._journal._threads[run_id] = self._thread
-        self._journal._entries.setdefault(self._thread, []).extend(entries)
+        journal, begun = self._journal, dict[str, str]()
+        with journal._lock:
+            for each in _begun(entries):
+                if each in journal._threads or each in begun:
+                    raise taken(each)
+                begun[each] = self._thread
+            journal._threads |= begun
+            journal._entries.setdefault(self._thread, []).extend(entries)
+
+
+def _begun(entries: Sequence[Entry]) -> list[str]:
+    return [entry.run_id for entry in entries if type(entry) is Started and not entry.parent]
+
+
+def _age(run: RunInfo) -> tuple[float, str]:
+    return run.started, run.run_id

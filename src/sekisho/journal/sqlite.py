@@ -1,0 +1,159 @@
+"""A journal in one SQLite file, for the processes of one machine."""
+
+import contextlib
+import errno
+import os
+import sqlite3
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sekisho.errors import JournalError
+from sekisho.journal import codec, locks
+from sekisho.journal.store import TABLES, WAIT_SECONDS, Store, lock_number
+
+APPLICATION_ID = int.from_bytes(b"Seki")
+CREATING = 2**62  # A byte of the lock file that no thread has.
+
+
+class SQLite(Store):
+    linger = 0  # So that a journal at rest is one file, which can be copied or moved.
+    begin_write = "BEGIN IMMEDIATE"
+    begin_read = "BEGIN"
+
+    def __init__(self, path: str) -> None:
+        self.name = path
+        self._connection: sqlite3.Connection | None = None
+        self._locked: set[str] = set()
+
+    def exists(self) -> bool:
+        return os.path.exists(self.name)
+
+    def open(self) -> None:
+        self._path = Path(os.path.realpath(self.name))  # Every name of the file must lead to the same locks.
+        self._lock_file = f"{self._path}-lock"
+        if self._path.is_dir():
+            raise JournalError(f"{self.name} is a folder. Name a file for the journal, such as runs.db in it.")
+        if not self._path.exists() or self._is_blank():
+            self._create()
+        self._identity = self._path.stat()
+        # A copy made by VACUUM INTO has lost this setting.
+        self.execute("PRAGMA journal_mode = WAL").fetchone()
+        self.execute("SELECT 1 FROM sekisho_runs LIMIT 1").fetchone()
+
+    def close(self) -> None:
+        self._disconnect()
+        for thread in list(self._locked):
+            self.unlock(thread)
+
+    def landed(self) -> bool:
+        """SQLite goes on writing to a file that has been deleted."""
+        return self.intact()
+
+    def intact(self) -> bool:
+        try:
+            return os.path.samestat(self._identity, self._path.stat()) and (
+                self._connection is None or os.path.exists(f"{self._path}-wal")
+            )
+        except OSError:
+            return False
+
+    def execute(self, statement: str, parameters: Sequence[Any] = ()) -> sqlite3.Cursor:
+        return self._connected().execute(statement, parameters)
+
+    def execute_many(self, statement: str, rows: Sequence[Sequence[Any]]) -> int:
+        return self._connected().executemany(statement, rows).rowcount
+
+    def lock(self, thread: str) -> bool:
+        if got := locks.acquire(self._lock_file, lock_number(thread)):
+            self._locked.add(thread)
+        return got
+
+    def unlock(self, thread: str) -> None:
+        self._locked.remove(thread)
+        locks.release(self._lock_file, lock_number(thread))
+
+    def before_fork(self) -> None:
+        """A connection that crosses a fork can corrupt the file. The next statement makes a new one."""
+        self._disconnect()
+
+    def after_fork(self) -> None:
+        self._locked.clear()
+        locks.forget()
+
+    def explain(self, error: Exception) -> JournalError:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_NOTADB:
+            return JournalError(
+                f"{self.name} is not a Sekisho journal, or its start is corrupt. It was left untouched. "
+                "Name another file."
+            )
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
+            return self.corrupt(str(error))
+        if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+            return self._held_up()
+        if code == sqlite3.SQLITE_FULL or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
+            return JournalError(f"The disk that holds the journal {self.name} is full. Free some space and try again.")
+        return JournalError(
+            f"Cannot use the journal {self.name}: {error}. Check that the disk has space, and that you may write to "
+            "the file and its folder."
+        )
+
+    def _connected(self) -> sqlite3.Connection:
+        if self._connection is None:
+            address = f"{self._path.as_uri()}?mode=rw"
+            self._connection = sqlite3.connect(
+                address, WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+            )
+            self._connection.text_factory = bytes  # Damaged text is for the checksum to find.
+            self._connection.executescript(
+                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;"
+            )
+        return self._connection
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    def _is_blank(self) -> bool:
+        """False for a journal that this version can use. Any other file with something in it is refused."""
+        owner, version, tables = self.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if owner == APPLICATION_ID:
+            codec.check_format(version, f"The journal {self.name}")
+        elif owner or version or tables:
+            raise JournalError(
+                f"{self.name} is another program's SQLite file, not a Sekisho journal. It was left untouched. "
+                "Name another file."
+            )
+        return not owner
+
+    def _create(self) -> None:
+        self._disconnect()  # Closing a descriptor of the file, as `touch` does, would drop a connection's locks.
+        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        deadline = time.monotonic() + WAIT_SECONDS
+        while not locks.acquire(self._lock_file, CREATING):
+            if time.monotonic() > deadline:
+                raise self._held_up()
+            time.sleep(0.01)
+        try:
+            with contextlib.suppress(FileExistsError):
+                self._path.touch(0o600, exist_ok=False)
+            if self._is_blank():
+                self._path.chmod(0o600)  # It may have been made for us. SQLite gives its side files the same mode.
+                self.execute("PRAGMA journal_mode = WAL").fetchone()
+                with self.transaction(write=True):
+                    marks = f"PRAGMA application_id = {APPLICATION_ID}", f"PRAGMA user_version = {codec.FORMAT}"
+                    for statement in (*TABLES, *marks):
+                        self.execute(statement)
+        finally:
+            locks.release(self._lock_file, CREATING)
+
+    def _held_up(self) -> JournalError:
+        return JournalError(
+            f"The journal {self.name} has been locked by another program for {WAIT_SECONDS} seconds. "
+            "End that program's transaction and try again."
+        )

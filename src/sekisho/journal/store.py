@@ -1,0 +1,98 @@
+"""What SQLite and PostgreSQL each supply: a connection, transactions, and locks that die with their process."""
+
+import contextlib
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sekisho.errors import JournalError
+
+WAIT_SECONDS = 10  # For a connection, or for a database that someone else has locked.
+
+TABLES = (
+    """CREATE TABLE sekisho_runs (
+        id TEXT PRIMARY KEY, thread TEXT NOT NULL, start BIGINT NOT NULL, stop BIGINT NOT NULL,
+        started DOUBLE PRECISION NOT NULL, status TEXT NOT NULL, info TEXT NOT NULL, UNIQUE (thread, start))""",
+    "CREATE INDEX sekisho_runs_by_age ON sekisho_runs (started, id)",
+    """CREATE TABLE sekisho_entries (
+        thread TEXT NOT NULL, position BIGINT NOT NULL, checksum BIGINT NOT NULL, entry TEXT NOT NULL,
+        PRIMARY KEY (thread, position))""",
+)
+
+
+class Store(ABC):
+    """Used by one thread at a time. Statements mark their parameters with `?`."""
+
+    name: str  # For messages, so without a password.
+    linger: float  # Seconds for which an idle connection is kept.
+    begin_write: str
+    begin_read: str
+
+    @abstractmethod
+    def open(self) -> None:
+        """Connect, and make the tables or check that they are of a known format."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Disconnect, giving up every lock. It never raises."""
+
+    @abstractmethod
+    def intact(self) -> bool:
+        """Whether the connection still leads to the journal, with the locks taken through it."""
+
+    @abstractmethod
+    def execute(self, statement: str, parameters: Sequence[Any] = ()) -> Any:
+        """Gives a DB-API cursor."""
+
+    @abstractmethod
+    def execute_many(self, statement: str, rows: Sequence[Sequence[Any]]) -> int:
+        """Gives the number of rows changed."""
+
+    @abstractmethod
+    def lock(self, thread: str) -> bool:
+        """False, at once, if another process has the thread."""
+
+    @abstractmethod
+    def unlock(self, thread: str) -> None: ...
+
+    @abstractmethod
+    def explain(self, error: Exception) -> JournalError:
+        """A driver's error as its cause and remedy."""
+
+    @abstractmethod
+    def before_fork(self) -> None: ...
+
+    @abstractmethod
+    def after_fork(self) -> None:
+        """In the child: let go of what was inherited, without disturbing the parent."""
+
+    def exists(self) -> bool:
+        """False where looking would create the journal."""
+        return True
+
+    def landed(self) -> bool:
+        """Whether the commit just made went where the next process will look."""
+        return True
+
+    @contextlib.contextmanager
+    def transaction(self, *, write: bool) -> Iterator[None]:
+        self.execute(self.begin_write if write else self.begin_read)
+        try:
+            yield
+            self.execute("COMMIT")
+        except BaseException:
+            with contextlib.suppress(Exception):  # The failure may have ended the transaction, or the connection.
+                self.execute("ROLLBACK")
+            raise
+
+    def corrupt(self, detail: str) -> JournalError:
+        return JournalError(
+            f"The journal {self.name} is corrupt: {detail}. It was left untouched. Restore it from a backup or an "
+            "export, or use another journal."
+        )
+
+
+def lock_number(name: str) -> int:
+    """Where a name's lock lies among 2**62. Two names that met there would only have to take turns."""
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]) >> 2
