@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
 from typing import Self
 
 from sekisho import ToolError
@@ -20,6 +21,7 @@ MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 MAX_COMPARED_LINES = 2_000
+SAMPLE = 8192
 
 
 class BinaryError(ToolError):
@@ -39,7 +41,7 @@ class Document:
     def decode(cls, name: str, data: bytes, encoding: str, errors: str = "strict") -> Self:
         mark = next((mark for mark in MARKS if data.startswith(mark)), b"")
         encoding = MARKS.get(mark, encoding)
-        if b"\0" in data[:8192] and "\0" in data[:8192].decode(encoding, "replace"):
+        if b"\0" in data[:SAMPLE] and _is_binary(data[:SAMPLE].decode(encoding, "replace")):
             raise BinaryError(f"{name} holds NUL bytes, so it is binary. If it is UTF-16, pass encoding='utf-16-le'.")
         try:
             return cls(name, data[len(mark) :].decode(encoding, errors), encoding, mark)
@@ -99,7 +101,12 @@ class Document:
         for number, line in enumerate(self.lines, 1):
             if wanted and wanted in "".join(line.split()):
                 return f"Line {number} is like its first line: {line[:300]!r}. Read from there, and copy it exactly."
-        return "Read the file again and copy the text exactly, without the line numbers."
+        return "Read it again and copy the text exactly, without the line numbers." if self.text else "It is empty."
+
+
+def _is_binary(sample: str) -> bool:
+    """A log may hold a stray NUL, and is text all the same."""
+    return "\0" in sample and ("\ufffd" in sample[:-1] or sample.count("\0") > len(sample) / 20)
 
 
 def _plain(text: str) -> str:
@@ -111,11 +118,12 @@ def _with_any_newline(text: str) -> str:
 
 
 def _fitted(new: str, old: str, newline: str) -> str:
-    """`new` with this line ending, except that lines which it shares with `old` at either end stay as they were."""
+    """`new` in the line endings of `old`, which may be mixed. Lines that it adds get `newline`."""
     before, after = LINE.findall(old), LINE.findall(_plain(new))
     head, tail = _shared([_plain(line) for line in before], after)
-    middle = "".join(after[head : len(after) - tail]).replace("\n", newline)
-    return "".join([*before[:head], middle, *before[len(before) - tail :]])
+    endings = chain(NEWLINE.findall("".join(before[head : len(before) - tail])), repeat(newline))
+    middle = (line.replace("\n", next(endings)) for line in after[head : len(after) - tail])
+    return "".join([*before[:head], *middle, *before[len(before) - tail :]])
 
 
 def _shared(before: list[str], after: list[str]) -> tuple[int, int]:
