@@ -1,0 +1,83 @@
+"""Files going in, and the preview of them that the model gets with the prompt."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from sekisho import File
+from sekisho.cli.failure import UsageError
+from sekisho.cli.text import clip, counted, visible
+
+MAX_BYTES = 512 << 20
+LINES, LINE_CHARS, HEAD_BYTES = 5, 300, 1 << 16
+
+# A workbook is a zip file of XML from anywhere, so it is opened in the sandbox.
+_READ_WORKBOOK = """
+import csv, itertools, sys, openpyxl
+book = openpyxl.load_workbook(name, read_only=True, data_only=True)
+for sheet in book.worksheets[:5]:
+    print(f"Sheet {sheet.title!r}:")
+    sheet.reset_dimensions()
+    rows = itertools.islice(sheet.iter_rows(values_only=True), lines)
+    csv.writer(sys.stdout, lineterminator="\\n").writerows(row[:50] for row in rows)
+if book.worksheets[5:]:
+    print("Other sheets:", [sheet.title for sheet in book.worksheets[5:]])
+"""
+
+
+def read(paths: Sequence[str]) -> list[File]:
+    """The files, byte for byte, each under the last part of its path."""
+    files: dict[str, File] = {}
+    for path in paths:
+        # Bytes that are not UTF-8 can stand in a file name, but not in a transcript.
+        name = Path(path).name.encode(errors="replace").decode()
+        if name in files:
+            raise UsageError(f"Two files are named {name}, and the workspace is one folder. Rename one.")
+        files[name] = File(name, read_bytes(path, MAX_BYTES))
+    return list(files.values())
+
+
+def read_bytes(path: str, limit: int) -> bytes:
+    try:
+        with open(Path(path).expanduser(), "rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > limit:
+        raise UsageError(f"{path} is larger than {limit >> 20} MB, the most that this command takes.")
+    return data
+
+
+def attach(prompt: str, files: Sequence[File], *, in_sandbox: bool) -> tuple[str, list[File]]:
+    """The prompt with what the model needs to know of the files, and the images to show it."""
+    described = [preview(file) if in_sandbox or file.is_image else _whole(file) for file in files]
+    return "\n\n".join([*described, prompt]), [file for file in files if file.is_image]
+
+
+def _whole(file: File) -> str:
+    if len(file.data) > HEAD_BYTES or b"\0" in file.data:
+        raise UsageError(
+            f"{file.name} cannot go into the prompt. Give it to your agent's sandbox: Python(files=[...])."
+        )
+    return f"The file {file.name!r}:\n{file.data.decode('utf-8-sig', 'backslashreplace')}"
+
+
+def preview(file: File) -> str:
+    intro = f"The file {file.name!r} ({counted(len(file.data), 'byte')}) is in the current folder."
+    if file.is_image or not file.data:
+        return intro
+    head = file.data[:HEAD_BYTES]
+    if file.name.lower().endswith((".xlsx", ".xlsm")) and (sheets := _sheets(file)):
+        lines = sheets
+    elif b"\0" in head:
+        return f"{intro} It begins with the bytes {head[:48]!r}."
+    else:  # Bytes of another encoding show as \x.., which tells the model as much.
+        lines = re.split(r"\r\n|\r|\n", head.decode("utf-8-sig", "backslashreplace").rstrip(), maxsplit=LINES)[:LINES]
+    return "\n".join([f"{intro} It begins:", *(clip(visible(line), LINE_CHARS) for line in lines)])
+
+
+def _sheets(file: File) -> list[str]:
+    from sekisho.sandbox import Python
+
+    execution = Python().execute(_READ_WORKBOOK, {"name": file.name, "lines": LINES}, files=[file])
+    return execution.stdout.splitlines()[:50] if execution.status == "ok" else []

@@ -1,0 +1,85 @@
+"""Run a program in a sandbox, with no model. It reaches nothing on this machine but what is granted here."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sekisho.cli import attachments, options, outputs
+from sekisho.cli.failure import Exit, UsageError
+from sekisho.cli.screen import Screen
+from sekisho.cli.text import as_json, as_text
+from sekisho.sandbox import Engine, Execution, JavaScript, Python, Shell
+
+ENGINES = {"python": Python, "javascript": JavaScript, "shell": Shell}
+SUFFIXES = {".js": "javascript", ".mjs": "javascript", ".sh": "shell", ".bash": "shell"}
+MAX_PROGRAM_BYTES = 16 << 20
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("program", nargs="?", metavar="PROGRAM", help="a file (default: standard input)")
+    source.add_argument("-c", "--code", help="the program itself")
+    parser.add_argument("-l", "--language", choices=ENGINES, help="(default: by the file's suffix, else python)")
+    options.add_file(parser)
+    parser.add_argument("--inputs", type=options.json_object, metavar="JSON", help="variables for the program")
+    options.add_out(parser)
+    options.add_json(parser)
+    grants = options.add_grants(parser)
+    grants.add_argument("--workspace", metavar="DIR", help="work in this folder, not a temporary one")
+
+
+def main(args: argparse.Namespace) -> int:
+    engine, files = _engine(args), attachments.read(args.file)
+    try:
+        execution = engine.execute(_source(args), args.inputs, files=files)
+    except ValueError as error:  # An input that cannot be a variable.
+        raise UsageError(str(error)) from None
+    errors = Screen(sys.stderr)
+    if not args.json:
+        _show(execution, Screen(sys.stdout), errors)
+    saved = [] if args.workspace else outputs.save(execution.files, args.out, errors)
+    if args.json:
+        names = [Path(args.workspace, file.name) for file in execution.files] if args.workspace else saved
+        print(as_json(msgspec.structs.asdict(execution) | {"files": [str(name) for name in names]}, indent=2))
+    return {"ok": Exit.DONE, "error": Exit.ERROR}.get(execution.status, Exit.EXHAUSTED)
+
+
+def _engine(args: argparse.Namespace) -> Engine:
+    language = args.language or SUFFIXES.get(Path(args.program or "").suffix.lower(), "python")
+    if args.workspace and args.file:
+        raise UsageError("--file would overwrite what is in --workspace. Put the file there yourself.")
+    given: dict[str, Any] = {"workspace": args.workspace, **options.grants_from(args)}
+    try:
+        engine: Engine = ENGINES[language](**given)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return engine
+
+
+def _source(args: argparse.Namespace) -> str:
+    if args.code is not None:
+        return str(args.code)
+    if args.program is None and sys.stdin.isatty():
+        raise UsageError("Give a program: as a file, with -c, or on standard input.")
+    from_stdin = args.program in (None, "-")
+    data = (
+        options.read_stdin(MAX_PROGRAM_BYTES) if from_stdin else attachments.read_bytes(args.program, MAX_PROGRAM_BYTES)
+    )
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"The program is not UTF-8, from byte {error.start:,}. Save it as UTF-8.") from None
+
+
+def _show(execution: Execution, out: Screen, errors: Screen) -> None:
+    out.write(execution.stdout)
+    errors.write(execution.stderr)
+    if execution.value is not None:
+        out.line("\n" if execution.stdout[-1:] not in "\n" else "", as_text(execution.value))
+    if execution.error:
+        errors.line((execution.error.rstrip(), "red"))
+    for note in execution.notes:
+        errors.line((note, "yellow"))

@@ -1,0 +1,14 @@
+"""The agent of `sekisho run` and `sekisho chat`: a model with a Python sandbox."""
+
+from collections.abc import Sequence
+
+from sekisho import Agent, File
+from sekisho.models import Model
+from sekisho.sandbox import Python
+
+NAME = "interpreter"
+INSTRUCTIONS = "You are a helpful assistant. Prefer running code to guessing, and answer from what it printed."
+
+
+def interpreter(model: str | Model, files: Sequence[File] = ()) -> Agent:
+    return Agent(model, name=NAME, instructions=INSTRUCTIONS, tools=[Python(files=files, timeout=60)])

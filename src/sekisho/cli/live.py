@@ -1,0 +1,115 @@
+"""A run under way: its steps, a reply as it streams, and a line that says what is being waited for."""
+
+import time
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.live import Live
+from rich.segment import Segment
+from rich.spinner import Spinner
+from rich.text import Text
+
+from sekisho import Usage
+from sekisho.cli.markdown import Prose, split_settled
+from sekisho.cli.progress import Progress
+from sekisho.cli.screen import Screen
+from sekisho.cli.text import one_line, spend, visible
+from sekisho.transcript import Called, Delta, Entry, Reply, Requested, ToolResult
+
+MAX_DRAFT_CHARS = 8000  # More than a screen holds.
+
+
+class Watch:
+    """Shows steps on `steps`. The agent's own words are streamed to `speech` if there is one; else only a glimpse."""
+
+    def __init__(self, steps: Screen, speech: Screen | None = None) -> None:
+        self.progress = Progress(steps)
+        self.usage = Usage()
+        self.still = False  # Something else is drawing on the terminal, until the next reply.
+        self._speech = speech
+        self._draft = ""  # What has streamed and is not yet printed for good.
+        self._streamed = self._printed = False
+        self._running: dict[str, str] = {}
+        self._live: Live | None = None
+        self._spinner = Spinner("dots", style="cyan")
+        self._doing, self._since = "", 0.0
+
+    def show(self, event: Entry | Delta) -> None:
+        if isinstance(event, Delta):
+            if event.kind == "text" and not event.parent:
+                self._hear(event.text)
+            return
+        if isinstance(event, Reply):
+            self.usage, self.still = self.usage + event.usage, False
+            if not event.parent:
+                self._hear("" if self._streamed else event.text)
+                self._end_reply()
+                event = event.replace(text="") if self._speech else event
+        self.progress.show(event)
+        self._wait_for(self._activity(event))
+
+    def stop(self) -> None:
+        """Leave the terminal as it was, with whatever had been said so far."""
+        self._end_reply()
+        self._running.clear()
+        self._wait_for("")
+
+    def _activity(self, entry: Entry) -> str:
+        """What follows this entry. It is nothing wherever an agent's own approver may want the terminal."""
+        match entry:
+            case Requested():
+                return "Summarising" if entry.parent.endswith("#summary") else "Thinking"
+            case Reply(calls=(), parent=""):
+                return "Checking the answer"
+            case Called():
+                self._running[entry.call.id] = entry.call.name
+            case ToolResult():
+                self._running.pop(entry.call_id, None)
+            case _:
+                return ""
+        return f"Running {one_line(', '.join(self._running.values()), 60)}" if self._running else ""
+
+    def _hear(self, text: str) -> None:
+        self._streamed |= bool(text)
+        self._draft += text
+        if self._speech and self._speech.plain:
+            self._speech.write(text)
+        elif self._speech and "\n" in text:
+            settled, self._draft = split_settled(self._draft)
+            self._say(settled)
+
+    def _end_reply(self) -> None:
+        draft, self._draft = self._draft, ""
+        if self._speech and self._speech.plain:
+            self._speech.write("\n" if draft and not draft.endswith("\n") else "")
+        else:
+            self._say(draft)
+        self._streamed = self._printed = False
+
+    def _say(self, text: str) -> None:
+        if self._speech and text.strip():
+            if self._printed:
+                self._speech.line()
+            self._speech.console.print(Prose(text))
+            self._printed = True
+
+    def _wait_for(self, doing: str) -> None:
+        self._doing, self._since = doing, time.monotonic()
+        screen = self.progress.screen
+        if doing and not (self._live or self.still or screen.plain):
+            self._live = Live(self, console=screen.console, transient=True, refresh_per_second=10)
+            self._live.start()
+        elif self._live and not doing:
+            self._live.stop()
+            self._live = None
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        if draft := self._draft.strip("\n"):
+            as_prose = self._speech is self.progress.screen and len(draft) < MAX_DRAFT_CHARS
+            shown = Prose(draft) if as_prose else Text(visible(draft[-MAX_DRAFT_CHARS:]), "dim")
+            rows = console.render_lines(shown, options.update(height=None), pad=False)
+            # What scrolls off the screen could not be drawn over.
+            for row in [*[[]] * self._printed, *rows][-max(console.height - 3, 1) if as_prose else -5 :]:
+                yield from (*row, Segment.line())
+        spent = f" · {spend(self.usage)}" if self.usage.requests else ""
+        self._spinner.text = Text(f"{self._doing} · {time.monotonic() - self._since:.0f} s{spent}", "dim")
+        yield self._spinner

@@ -1,0 +1,96 @@
+"""From what was typed for RUN to the run, its journal and its agent."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from functools import cached_property
+
+from sekisho import Agent
+from sekisho.cli import interpreter, options, places
+from sekisho.cli.failure import UsageError
+from sekisho.cli.recipe import Recipe, journal_at
+from sekisho.journal import Journal, RunInfo, open_journal
+from sekisho.transcript import Entry, Started
+
+
+def add_run(parser: argparse.ArgumentParser, *, or_export: bool = True) -> None:
+    described = 'the id of a run, "last", or an exported file' if or_export else 'the id of a run, or "last"'
+    parser.add_argument("run", metavar="RUN", help=described)
+
+
+def add_sources(parser: argparse.ArgumentParser) -> None:
+    options.add_agent(parser, "the one that made the run")
+    options.add_journal(parser)
+
+
+def chosen_journal(args: argparse.Namespace) -> Journal:
+    """The journal that a new run with these arguments would go to."""
+    if args.agent and not args.journal:
+        return Recipe.of(args).cook()[0].journal
+    return journal_at(args.journal or places.default_journal())
+
+
+class Recorded:
+    """A run that has been made. Its agent's code is imported only if something here needs it."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args, self._given = args, Recipe.of(args)
+        self.run_id: str = args.run
+        if os.path.isfile(args.run):
+            self.journal = open_journal(None)
+            self.run_id = self.journal.restore(args.run).run_id
+        elif args.run == "last":
+            self.journal = self._cooked.journal if args.agent and not args.journal else chosen_journal(args)
+            if not (latest := self.journal.runs(limit=1)):
+                raise UsageError("There are no runs yet. Make one with: sekisho run")
+            self.run_id = latest[0].run_id
+
+    @cached_property
+    def journal(self) -> Journal:
+        kept = Recipe.recall(self.run_id)
+        if location := self._args.journal or (kept and kept.journal):
+            return journal_at(location)
+        if self._args.agent or (kept and kept.agent):
+            return self._cooked.journal
+        return journal_at(places.default_journal())
+
+    @cached_property
+    def info(self) -> RunInfo:
+        return self.journal.info(self.run_id)
+
+    @cached_property
+    def transcript(self) -> Sequence[Entry]:
+        return self.journal.transcript(self.run_id)
+
+    @property
+    def agent(self) -> Agent:
+        journal = self.journal
+        return self._cooked.replace(journal=journal)
+
+    @cached_property
+    def _cooked(self) -> Agent:
+        try:  # Relative paths, in the recipe and in the agent's own code, mean what they meant then.
+            os.chdir(self.recipe.folder)
+        except OSError as error:
+            raise UsageError(f"The run was made in {self.recipe.folder}: {error.strerror}. Restore it.") from None
+        return self.recipe.cook()[0]
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """The one that was kept, with what has been given now laid over it."""
+        given, kept = self._given, Recipe.recall(self.run_id)
+        if given.agent:
+            return given.replace(compact=kept.compact, budget=kept.budget | given.budget) if kept else given
+        if not kept and self.info.agent != interpreter.NAME:
+            raise UsageError(f"Run {self.run_id} was not made by this command line. Name its agent with --agent.")
+        if not kept:
+            return given
+        return kept.replace(
+            model=vars(self._args).get("model") or kept.model,
+            files=tuple(map(os.path.abspath, given.files)) or kept.files,
+            budget=kept.budget | given.budget,
+        )
+
+
+def start_of_last_run(transcript: Sequence[Entry]) -> int:
+    return max(position for position, entry in enumerate(transcript) if type(entry) is Started and not entry.parent)

@@ -1,0 +1,135 @@
+"""How a command made its agent. It is kept for each run, so that `resume` and `replay` can make the agent again.
+
+Recipes name code to import. They are therefore kept in the user's own folder and never in a journal, which may be
+shared or come from someone else.
+"""
+
+import argparse
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+from typing import Any, Self
+
+import msgspec
+
+from sekisho import Agent, Budget, Context, File, SekishoError
+from sekisho.cli import attachments, loading, places
+from sekisho.cli.failure import UsageError
+from sekisho.context import Summarize, View
+from sekisho.journal import Journal, open_journal
+from sekisho.models import Model, resolve
+
+LIMITS = ("steps", "tokens", "usd", "seconds")
+
+
+class Recipe(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
+    """With neither `agent` nor `coder`, it makes the interpreter. Paths are relative to `folder`."""
+
+    folder: str
+    agent: str = ""
+    coder: dict[str, Any] | None = None  # The keywords of `coder`.
+    model: str = ""
+    files: tuple[str, ...] = ()
+    budget: dict[str, int | float] = msgspec.field(default_factory=dict)
+    compact: bool = False
+    journal: str = ""
+
+    @classmethod
+    def of(cls, args: argparse.Namespace, coder: dict[str, Any] | None = None) -> Self:
+        given = vars(args)
+        agent = given.get("agent") or ""
+        return cls(
+            os.getcwd(),
+            agent and loading.absolute(agent),
+            coder,
+            given.get("model") or ("" if agent else os.environ.get("SEKISHO_MODEL") or "local"),
+            tuple(given.get("file", ())),
+            {limit: given[f"max_{limit}"] for limit in LIMITS if given.get(f"max_{limit}")},
+            journal=given.get("journal") or "",
+        )
+
+    def replace(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
+    @property
+    def attached(self) -> list[File]:
+        """Read once, since a file may be a pipe."""
+        if "attached" not in self.__dict__:
+            self.__dict__["attached"] = attachments.read(self.files)
+        return list(self.__dict__["attached"])
+
+    def cook(self) -> tuple[Agent, Self]:
+        """The agent, and this recipe with the journal that was settled on."""
+        agent = self._base()
+        location = self.journal or ("" if agent.journal.durable else places.default_journal())
+        agent = agent.replace(
+            journal=journal_at(location) if location else agent.journal,
+            budget=dataclasses.replace(getattr(agent, "budget", Budget()), **self.budget),
+        )
+        # A URL may hold a password, so it is not kept.
+        path = "" if not location or "://" in location else os.path.abspath(os.path.expanduser(location))
+        return compacting(agent) if self.compact else agent, self.replace(journal=path)
+
+    def _base(self) -> Agent:
+        if self.agent:
+            agent = loading.load_agent(self.agent)
+            return agent.replace(model=model_named(self.model)) if self.model else agent
+        if self.coder is not None:
+            from sekisho.cli.coder import coder
+
+            try:
+                return coder(model_named(self.model), self.folder, **self.coder)
+            except ValueError as error:  # A grant that the sandbox refuses.
+                raise UsageError(str(error)) from None
+        from sekisho.cli.interpreter import interpreter
+
+        return interpreter(model_named(self.model), self.attached)
+
+    def keep(self, run_id: str) -> None:
+        try:
+            # As ASCII, which can spell a path that is not UTF-8.
+            places.private_file("recipes", _file_name(run_id)).write_text(json.dumps(msgspec.structs.asdict(self)))
+        except OSError as error:
+            logging.getLogger("sekisho").warning("This run's agent will have to be named to resume it: %s", error)
+
+    @classmethod
+    def recall(cls, run_id: str) -> Self | None:
+        try:
+            kept = json.loads((places.data_folder() / "recipes" / _file_name(run_id)).read_bytes())
+            return msgspec.convert(kept, cls)
+        except (OSError, ValueError):
+            return None
+
+    @staticmethod
+    def forget(run_id: str) -> None:
+        (places.data_folder() / "recipes" / _file_name(run_id)).unlink(missing_ok=True)
+
+
+def _file_name(run_id: str) -> str:
+    return hashlib.sha256(run_id.encode(errors="replace")).hexdigest()[:32] + ".json"
+
+
+def model_named(name: str) -> Model:
+    try:
+        return resolve(name)
+    except SekishoError as error:
+        raise UsageError(str(error).replace(", or pass a Model", "")) from None
+
+
+def journal_at(location: str) -> Journal:
+    try:
+        return open_journal(location)
+    except SekishoError as error:
+        raise UsageError(str(error)) from None
+
+
+def compacting(agent: Agent) -> Agent:
+    """The agent, made to begin each run by summarising all that came before."""
+    summarize = Summarize(tokens=1)
+
+    async def compact(view: View, ctx: Context) -> View:
+        return await summarize(view, ctx) if view.messages[-1] is view.pinned[0] else view
+
+    return agent.replace(context=[compact, *agent.context])

@@ -1,0 +1,28 @@
+"""Answer one prompt. The answer goes to stdout, and each step to stderr as it happens."""
+
+import argparse
+
+from sekisho.cli import attachments, options
+from sekisho.cli.outcome import see_through
+from sekisho.cli.recipe import Recipe
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", metavar="PROMPT", help='what to do, or "-" to read it from standard input')
+    options.add_model(parser)
+    options.add_agent(parser)
+    options.add_inputs(parser)
+    parser.add_argument("--thread", type=options.name, metavar="NAME", help="a conversation to continue or begin")
+    options.add_out(parser)
+    options.add_json(parser)
+    options.add_quiet(parser)
+    options.add_journal(parser)
+    options.add_budget(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    asked = Recipe.of(args)
+    prompt, files = attachments.attach(options.prompt_from(args.prompt), asked.attached, in_sandbox=not args.agent)
+    agent, recipe = asked.cook()
+    given = {"files": files, "state": args.state, "thread": args.thread}
+    return see_through(args, recipe, args.out, lambda driver: driver.start(agent, recipe, prompt, **given))

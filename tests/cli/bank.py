@@ -1,0 +1,56 @@
+"""A user's agent, for the commands to load."""
+
+import os
+from pathlib import Path
+
+from sekisho import Agent, Budget, Content, Context, File, Harness, tool
+
+
+@tool(usage="Only when asked to pay.")
+def pay(to: str, amount: int, memo: str = "") -> str:
+    """Pay someone.
+
+    Args:
+        to: The payee.
+        amount: In yen.
+        memo: What it is for.
+    """
+    print("The tool is chatty.")
+    with Path("ledger.txt").open("a") as ledger:
+        ledger.write(f"{to} {amount}\n")
+    if os.environ.get("BANK_CRASHES"):
+        os._exit(9)
+    return "Paid."
+
+
+@pay.guard
+def limits(amount: int, ctx: Context) -> None:
+    if amount > 1000 and ctx.state.get("role") != "admin":
+        ctx.terminate("Over the limit.")
+    if amount > 100:
+        ctx.require_approval("A large payment.")
+
+
+@tool(effect="read")
+def statements(names: list[str]) -> Content:
+    """Fetch statements as files.
+
+    Args:
+        names: What to call them.
+    """
+    return Content("Here they are.", tuple(File(name, name.encode()) for name in names))
+
+
+class Frozen(Harness):
+    def before_tool(self, call, ctx):
+        ctx.deny("The account is frozen.")
+
+
+agent = Agent("chat:scripted", name="bank", instructions="You keep the books.", tools=[pay, statements])
+frozen = agent.replace(harness=[Frozen()])
+thrifty = agent.replace(budget=Budget(steps=1))
+typed = agent.replace(output=dict[str, int])
+
+
+def with_journal():
+    return agent.replace(journal="bank.db")

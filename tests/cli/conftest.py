@@ -1,0 +1,53 @@
+import io
+import json
+import sys
+from typing import NamedTuple
+
+import pytest
+
+from sekisho.cli import main
+from tests.cli.server import Server
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty current folder, and a user who has never run Sekisho."""
+    (work := tmp_path / "work").mkdir()
+    monkeypatch.chdir(work)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setenv("COLUMNS", "100")
+    for name in ("SEKISHO_JOURNAL", "SEKISHO_DEBUG", "NO_COLOR", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    return work
+
+
+@pytest.fixture
+def server(folder, monkeypatch):
+    """The default model is a scripted server on loopback."""
+    with Server() as running:
+        monkeypatch.setenv("OPENAI_BASE_URL", running.url)
+        monkeypatch.setenv("SEKISHO_MODEL", "chat:scripted")
+        yield running
+
+
+class Ran(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def sekisho(server, capsys, monkeypatch):
+    """Run a command in this process, with no terminal."""
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
+        code = main([str(each) for each in arguments])
+        return Ran(code, *capsys.readouterr())
+
+    return run
