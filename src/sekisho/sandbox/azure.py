@@ -83,7 +83,8 @@ class AzureSessions(Engine):
         if not (credential is None or callable(credential) or hasattr(credential, "get_token")):
             raise TypeError("credential is an azure-identity credential, or a function that returns a token.")
         self._timeout, self._credential = timeout, credential
-        self._token, self._expires = "", 0.0
+        self._token: str = ""
+        self._expires = 0.0
 
     def guards(self) -> list[Guard]:
         network = Guard("network", False, "The pool decides, and is not asked.", "Set it to EgressDisabled.")
@@ -102,7 +103,7 @@ class AzureSessions(Engine):
             token = await invoke(self._credential.get_token, SCOPE)
         except Exception as error:
             raise SandboxError(f"No token for Azure: {error} Sign in with `az login`, or pass credential=.") from error
-        self._token, self._expires = token.token, token.expires_on
+        self._token, self._expires = str(token.token), token.expires_on
         return self._token
 
 

@@ -11,10 +11,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from sekisho.concurrency import events_of, in_thread
-from sekisho.sandbox.job import TICK, Files, Job, Runner, Stopped, ToolCall, new_job, read_files
-from sekisho.sandbox.pool import Pool
+from sekisho.sandbox.job import TICK, Files, Job, Runner, Stopped, ToolCall, is_relative, new_job, read_files
+from sekisho.sandbox.pool import Pool, default_size
 from sekisho.sandbox.records import Execution, Guard, SandboxError
-from sekisho.transcript import Effect
+from sekisho.transcript import Effect, File
 
 if TYPE_CHECKING:
     from sekisho.tools import Tool
@@ -46,6 +46,9 @@ class Engine(ABC):
     def guards(self) -> list[Guard]:
         """Which protections are in force for this engine on this host."""
 
+    def _has_room_for(self, attachment: File) -> bool:
+        return is_relative(attachment.name)
+
     def session(self) -> "Session":
         """A run of executions that share variables and files. Use it in `with` or `async with`."""
         return Session(self)
@@ -65,14 +68,17 @@ class Engine(ABC):
         *,
         name: str | None = None,
         summary: str | None = None,
-        max_sessions: int = 200,
+        max_sessions: int | None = None,
         idle_seconds: float = 1800,
         **contract: Any,
     ) -> "Tool":
-        """This engine as a tool with one session for each thread. `contract` takes the options of `@tool`."""
+        """This engine as a tool with one session for each thread. `contract` takes the terms of `@tool`.
+
+        `max_sessions` is by default 200, or fewer where the limit on open files is low.
+        """
         from sekisho.sandbox.tool import build
 
-        self._pools.append(pool := Pool(max_sessions, idle_seconds))
+        self._pools.append(pool := Pool(default_size() if max_sessions is None else max_sessions, idle_seconds))
         return build(self, pool, name, summary or self._summary, contract)
 
     def close(self) -> None:

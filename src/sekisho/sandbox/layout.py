@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from sekisho.sandbox import forkserver
-from sekisho.sandbox.child.plan import DEVICES, Step
+from sekisho.sandbox.child.plan import DEVICES, HOSTS, Step
 from sekisho.sandbox.policy import Policy
 
 # Not all of /usr and /etc: applications live in /usr/src, and secrets in /etc.
@@ -46,13 +46,14 @@ class Layout:
     def steps(self) -> list[Step]:
         """How to build it in an empty root. All is created before anything of the host's is mounted there."""
         mounts = sorted({*self.read, *DEVICES, *self.write})
-        links = [name for name in _outermost(self._links) if not _within(name, mounts)]
-        folders = {folder for path in (*mounts, *links) for folder in _parents(path)}
+        links = [name for name in _outermost(self._links) if not _within(name, [*mounts, HOSTS])]
+        folders = {folder for path in (*mounts, *links, HOSTS) for folder in _parents(path)}
         # A mount point cannot be renamed or removed, so a protected path cannot be swapped by moving its parent.
         anchors = {each for path in self._read_only for each in _parents(path) if _within(each, self.write)}
         return [
             *(("folder", path, "") for path in sorted(folders)),
             *(("folder" if os.path.isdir(path) else "file", path, "") for path in mounts),
+            ("file", HOSTS, "127.0.0.1 localhost\n::1 localhost\n"),
             *(("link", name, self._links[name]) for name in links),
             *(("write" if path in self.write else "read", path, "") for path in mounts),
             *(("write", path, "") for path in sorted(anchors - {*self.write})),

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 import re
 import shutil
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from sekisho.sandbox.policy import Options, new_policy
 from sekisho.sandbox.records import Guard, SandboxError
 from sekisho.sandbox.repositories import Repositories
 from sekisho.sandbox.runner import Box, LocalRunner
+from sekisho.transcript import File
 
 USES_DATA = re.compile(r"\b(numpy|pandas|matplotlib|openpyxl|seaborn|scipy|sklearn)\b")
 DENO_FLAGS = """
@@ -53,6 +55,11 @@ class Local(Engine):
             return guards.refused(*obstacle)
         profile = native.profile(self.language, self._policy, self._host)
         return guards.native(self.language, self._policy, profile, self._host)
+
+    def _has_room_for(self, attachment: File) -> bool:
+        """An attachment never replaces one of the user's own files."""
+        folder = self._policy.workspace
+        return super()._has_room_for(attachment) and not (folder and os.path.lexists(folder / attachment.name))
 
     def _runner(self) -> Runner:
         return LocalRunner(self._policy, self._start, self._returns_files)
@@ -148,7 +155,9 @@ class JavaScript(Local):
 
 
 def _deno_grant(kind: str, paths: list[Path]) -> str:
-    return f"--allow-{kind}=" + ",".join(str(path).replace(",", ",,") for path in paths)
+    if any("," in str(path) for path in paths):  # deno cannot be told of such a path, so Landlock stands alone
+        return f"--allow-{kind}"
+    return f"--allow-{kind}=" + ",".join(map(str, paths))
 
 
 class Shell(Local):

@@ -49,6 +49,7 @@ def _environment(language: str, policy: Policy, home: Path, root: Path) -> dict[
     reachable = [each for each in os.get_exec_path() if os.path.isabs(each) and within(Path(each), granted)]
     path = [*reachable, os.path.dirname(sys.executable), "/usr/local/bin", "/usr/bin", "/bin"]
     base = {"PATH": ":".join(dict.fromkeys(path)), "HOME": str(home), "TMPDIR": str(home), "LANG": "C.UTF-8"}
+    base["USER"] = "sandbox"  # there is no /etc/passwd to ask
     extra = {
         "python": forkserver.PYTHON_ENV,
         "javascript": {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1", "DENO_NO_PACKAGE_JSON": "1"},

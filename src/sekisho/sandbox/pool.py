@@ -1,6 +1,8 @@
 """The sessions that an engine keeps as a tool: one for each conversation, few enough, and not for ever."""
 
+import asyncio
 import contextlib
+import os
 import threading
 import time
 import weakref
@@ -9,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from sekisho.concurrency import in_thread
-from sekisho.errors import ToolError
+from sekisho.sandbox.job import TICK
 
 if TYPE_CHECKING:
     from sekisho.sandbox.engine import Session
@@ -21,6 +23,13 @@ class Lease:
     users: int = 0
     idle_since: float = 0.0
     calls: set[str] = field(default_factory=set)
+    attached: int = 0
+
+
+def default_size() -> int:
+    """A session holds four or five descriptors, and the sessions should leave the host half of its own."""
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return min(200, max(limit // 10, 1)) if limit > 0 else 200
 
 
 class Pool:
@@ -34,13 +43,9 @@ class Pool:
 
     @contextlib.asynccontextmanager
     async def lease(self, key: Hashable, open_session: Callable[[], "Session"]) -> AsyncIterator[Lease]:
-        with self._lock:
-            evicted = None if key in self._leases else self._make_room()
-            lease = self._leases[key] = self._leases.get(key) or Lease(open_session())
-            lease.users += 1
-            if not self._sweeping:
-                self._sweeping = True
-                threading.Thread(target=_sweep, args=[weakref.ref(self)], name="sekisho-sweeper", daemon=True).start()
+        while not (taken := self._take(key, open_session)):
+            await asyncio.sleep(TICK)  # all are busy, and their users may be on any event loop
+        lease, evicted = taken
         try:
             if evicted:
                 await in_thread(evicted.session.close)
@@ -50,12 +55,21 @@ class Pool:
                 lease.users -= 1
                 lease.idle_since = time.monotonic()
 
-    def _make_room(self) -> Lease | None:
-        if len(self._leases) < self._size:
-            return None
-        if not (idle := self._idle()):
-            raise ToolError(f"All {self._size} sandboxes are busy. Try again shortly.")
-        return self._leases.pop(min(idle, key=idle.__getitem__))
+    def _take(self, key: Hashable, open_session: Callable[[], "Session"]) -> tuple[Lease, Lease | None] | None:
+        """The key's lease and the one that had to make room for it, or None if there is no room."""
+        with self._lock:
+            evicted = None
+            if key not in self._leases:
+                if len(self._leases) >= self._size:
+                    if not (idle := self._idle()):
+                        return None
+                    evicted = self._leases.pop(min(idle, key=idle.__getitem__))
+                self._leases[key] = Lease(open_session())
+            self._leases[key].users += 1
+            if not self._sweeping:
+                self._sweeping = True
+                threading.Thread(target=_sweep, args=[weakref.ref(self)], name="sekisho-sweeper", daemon=True).start()
+            return self._leases[key], evicted
 
     def _idle(self) -> dict[Hashable, float]:
         return {key: lease.idle_since for key, lease in self._leases.items() if not lease.users}

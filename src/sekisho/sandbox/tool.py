@@ -18,7 +18,7 @@ from sekisho.sandbox.runner import LOST_EARLIER
 from sekisho.sandbox.signatures import describe
 from sekisho.tools import Context, Tool
 from sekisho.tools.contract import to_tool
-from sekisho.transcript import Called
+from sekisho.transcript import Called, File, User
 
 if TYPE_CHECKING:
     from sekisho.sandbox.engine import Engine
@@ -37,11 +37,15 @@ def build(engine: "Engine", pool: Pool, name: str | None, summary: str, terms: d
         job = new_job(arguments[parameter], None, ())
         job.tools = offered
         current, previous = _last_two_calls(ctx, name, arguments)
-        async with pool.lease(ctx.conversation, engine.session) as lease:
+        attached = _attachments(ctx)
+        # The time tells apart two threads that have one name, in two journals.
+        async with pool.lease((ctx.conversation, ctx.transcript[0].time), engine.session) as lease:
+            job.files = tuple(file for file in attached[lease.attached :] if engine._has_room_for(file))
             # Reclaimed, or the host restarted, or another worker served the thread meanwhile.
             missed = engine._keeps_variables and previous and previous not in lease.calls
             lease.calls.add(current)
             execution = await lease.session._arun(job, functools.partial(_call, ctx, inner))
+            lease.attached = len(attached)
         notes = [note for note in execution.notes if note != LOST_EARLIER or (previous and not missed)]
         return execution.replace(notes=(NEW_SANDBOX, *notes) if missed else tuple(notes))
 
@@ -50,6 +54,7 @@ def build(engine: "Engine", pool: Pool, name: str | None, summary: str, terms: d
     defaults: dict[str, Any] = {
         "effect": engine._effect,
         "sends": engine._sends,
+        "untrusted": engine._sends,
         "language": engine.language,
         "inner": tuple(inner.values()),
         "describe_inner": lambda visible: describe(engine.language, {_identifier(each): each for each in visible}),
@@ -84,6 +89,13 @@ async def _call(ctx: Context, inner: dict[str, Tool], call: ToolCall) -> dict[st
 
 def _plain(value: Any) -> Any:
     return msgspec.structs.asdict(value) if isinstance(value, msgspec.Struct) else str(value)
+
+
+def _attachments(ctx: Context) -> list[File]:
+    """The files that came with this conversation's prompts."""
+    prompts = (entry for entry in ctx.transcript if isinstance(entry, User) and entry.files)
+    own = (prompt for prompt in prompts if ctx.conversation.endswith(f":{prompt.parent}"))
+    return [file for prompt in own for file in prompt.files]
 
 
 def _last_two_calls(ctx: Context, name: str, arguments: dict[str, str]) -> tuple[str, str]:

@@ -18,6 +18,7 @@ from typing import Any
 
 MAX_VALUE, MAX_TEXT, MAX_DEPTH, MAX_CALL = 1 << 20, 20_000, 100, 4 << 20
 COROUTINE = 0x80
+_dumps, _loads = json.dumps, json.loads  # a program may patch the module
 
 
 class ToolError(Exception):
@@ -78,10 +79,10 @@ class Notebook:
         def call(*values: Any, **arguments: Any) -> Any:
             if len(values) > len(parameters) or any(each in arguments for each in parameters[: len(values)]):
                 raise TypeError(f"{name}() takes the arguments ({', '.join(parameters)}), each once")
-            text = json.dumps(dict(zip(parameters, values, strict=False)) | arguments, default=_plain, allow_nan=False)
+            text = _dumps(dict(zip(parameters, values, strict=False)) | arguments, default=_plain, allow_nan=False)
             if len(text) > MAX_CALL:
                 raise ToolError(f"The arguments of {name}() exceed {MAX_CALL >> 20} MB.")
-            answer = self._ask({"type": "call", "name": name, "arguments": json.loads(text)})
+            answer = self._ask({"type": "call", "name": name, "arguments": _loads(text)})
             if "error" in answer:
                 raise ToolError(answer["error"])
             return answer["result"]
@@ -117,7 +118,7 @@ def _value(value: Any) -> Any:
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
         value = value.item()
     try:
-        if _is_json(value, MAX_DEPTH, [MAX_VALUE]) and json.dumps(value, ensure_ascii=False).encode():
+        if _is_json(value, MAX_DEPTH, [MAX_VALUE]) and _dumps(value, ensure_ascii=False).encode():
             return value
     except UnicodeEncodeError:  # a lone surrogate
         pass

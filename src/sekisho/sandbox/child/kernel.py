@@ -48,8 +48,8 @@ def drop_capabilities() -> None:
     syscall("capset", bytes((ctypes.c_uint32 * 2)(version_3, 0)), bytes(24))
 
 
-def write(path: str, text: str) -> None:
-    descriptor = os.open(path, os.O_WRONLY)
+def write(path: str, text: str, flags: int = 0) -> None:
+    descriptor = os.open(path, os.O_WRONLY | flags)
     try:
         os.write(descriptor, text.encode())
     finally:

@@ -44,14 +44,14 @@ def isolate(network: bool) -> None:
 def enter(plan: Plan) -> None:
     for folder in TEMPORARY:
         _mount_tmpfs(ROOT + folder, min(plan.memory, plan.disk))
-    for kind, path, target in plan.mounts:
+    for kind, path, content in plan.mounts:
         if kind == "folder":
             with contextlib.suppress(FileExistsError):
                 os.mkdir(ROOT + path)
         elif kind == "file":
-            os.mknod(ROOT + path)
+            write(ROOT + path, content, os.O_CREAT)
         elif kind == "link":
-            os.symlink(target, ROOT + path)
+            os.symlink(content, ROOT + path)
         else:
             _bind(path, ROOT + path, writable=kind == "write")
     os.chdir(ROOT)

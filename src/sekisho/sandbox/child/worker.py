@@ -9,7 +9,7 @@ from typing import NoReturn
 from . import landlock, meters, namespaces, python, seccomp, shell
 from .channel import Channel
 from .kernel import PR_SET_PDEATHSIG, drop_capabilities, prctl, write
-from .plan import DEVICES, Plan, Profile
+from .plan import DEVICES, HOSTS, Plan, Profile
 
 THREADS_PER_PROCESS = 16
 OPEN_FILES = 1024
@@ -53,7 +53,7 @@ def confine(profile: Profile, plan: Plan) -> None:
     limit(profile, plan)
     if profile.namespaces:
         namespaces.enter(plan)
-        readable, writable = ["/proc"], namespaces.TEMPORARY
+        readable, writable = ["/proc", HOSTS], namespaces.TEMPORARY
     else:
         readable, writable = ["/proc/self"], []
     drop_capabilities()
