@@ -1,0 +1,115 @@
+"""The run at a glance: how it ended, what it cost, who took part, and what was refused."""
+
+from collections import defaultdict
+from datetime import UTC, datetime
+
+from sekisho import Usage
+from sekisho.cli.page.markup import Html, code, dollars, duration, gist, h, prose
+from sekisho.cli.page.outline import AgentNode, CallNode, Outline
+from sekisho.cli.page.timeline import VERDICTS, badge
+from sekisho.cli.text import as_text, counted
+
+
+def header(run: Outline) -> Html:
+    facts = [
+        run.started.run_id,
+        ", ".join(dict.fromkeys(step.requested.model for step in run.steps)),
+        f"turn {run.turn} of its thread" if run.turn > 1 else "",
+        f"{datetime.fromtimestamp(run.started.time, UTC):%Y-%m-%d %H:%M:%S} UTC",
+    ]
+    return h(
+        "header",
+        h("p.facts", h("b.brand", "Sekisho"), (h("span", fact) for fact in facts if fact)),
+        h("h1", gist(run.prompt, 200), dir="auto"),
+        h("div.ending", badge(run.agent.status), _ending(run)),
+        h("dl.figures", _figures(run)),
+    )
+
+
+def _ending(run: Outline) -> Html:
+    if not (finished := run.agent.finished):
+        return prose("The run is still going, or its process died.")
+    if finished.status == "done":
+        return prose(finished.output) if isinstance(finished.output, str) else code(as_text(finished.output), "json")
+    waiting = (h("li", h("code", each.call.name), f" {each.call.id}: {each.reason}") for each in finished.pending)
+    return h("ul.waiting", waiting) if finished.pending else prose(finished.reason)
+
+
+def _figures(run: Outline) -> list[Html]:
+    usage, calls = run.agent.usage, run.calls.values()
+    refused, failed = (sum(call.status == status for call in calls) for status in ("denied", "error"))
+    own = sum(not step.agent.above for step in run.steps)
+    figures = [
+        ("Steps", f"{len(run.steps):,}", _listed({"by sub-agents": len(run.steps) - own})),
+        ("Calls", f"{len(calls):,}", _listed({"refused": refused, "failed": failed})),
+        ("Tokens in", f"{usage.input_tokens:,}", _listed({"cached": usage.cached_tokens})),
+        ("Tokens out", f"{usage.output_tokens:,}", _listed({"reasoning": usage.reasoning_tokens})),
+        ("Cost", *(("–", "no price known") if usage.usd is None else (dollars(usage.usd), ""))),
+        ("Time", duration(run.seconds), ""),
+    ]
+    return [h("div", h("dt", name), h("dd", value, h("small", note))) for name, value, note in figures]
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+
+
+def sidebar(run: Outline) -> Html:
+    verdicts = [
+        h(
+            "li",
+            h(
+                "a",
+                h(
+                    "span.line",
+                    h("code", verdict.call.name if verdict.call else "the run"),
+                    badge(VERDICTS[verdict.kind]),
+                ),
+                h("span.reason", gist(verdict.reason)),
+                h("small", "by ", ", ".join(verdict.by) or "the runtime"),
+                href=f"#{anchor}",
+            ),
+        )
+        for anchor, verdict in run.verdicts
+    ]
+    return h(
+        "aside",
+        _card("Agents", h("ul.tree", _agent(run.agent))),
+        _card(
+            f"Verdicts · {len(verdicts):,}" if verdicts else "Verdicts",
+            h("ul.verdicts", verdicts) if verdicts else h("p.quiet", "Nothing was refused or held."),
+        ),
+        run.calls and _card("Tools", _tools(run)),
+    )
+
+
+def _card(title: str, content: Html) -> Html:
+    return h("section.card", h("div.heading", h("h2", title)), h("div.scroll", content))
+
+
+def _agent(agent: AgentNode) -> Html:
+    name = h("span.line", h("b", agent.name), badge(agent.status))
+    link = h("a", name, h("small", _spend(agent.usage)), href=f"#{agent.anchor}")
+    return h("li", link, agent.below and h("ul", map(_agent, agent.below)))
+
+
+def _spend(usage: Usage) -> str:
+    price = "" if usage.usd is None else f" · {dollars(usage.usd)}"
+    return f"{counted(usage.requests, 'step')} · {counted(usage.total_tokens, 'token')}{price}"
+
+
+def _tools(run: Outline) -> Html:
+    by_name: defaultdict[str, list[CallNode]] = defaultdict(list)
+    for node in run.calls.values():
+        by_name[node.call.name].append(node)
+    seconds = {name: sum(node.end - node.start for node in nodes if node.called) for name, nodes in by_name.items()}
+    rows = (
+        h(
+            "tr",
+            h("td", h("a", h("code", gist(name, 64)), href=f"#{by_name[name][0].anchor}")),
+            h("td", f"{len(by_name[name]):,}×"),
+            h("td", duration(seconds[name]) if any(node.called for node in by_name[name]) else "not run"),
+        )
+        for name in sorted(seconds, key=seconds.__getitem__, reverse=True)
+    )
+    return h("table", rows)

@@ -1,0 +1,219 @@
+"""The page, in a real browser."""
+
+import asyncio
+import os
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sekisho import Agent, Budget, Content, Context, File, Harness, SekishoError, tool
+from sekisho.cli.page import render
+from sekisho.context import Summarize, Window
+from sekisho.models.errors import ModelError
+from sekisho.sandbox import Python
+from sekisho.testing import ScriptedModel, call
+from sekisho.transcript import Call, Reply, Usage
+
+HOSTILE = """</script></pre></title>"'><img src=x onerror="window.broken=1"><script>window.broken=1</script><!--"""
+CONTROLS = "\x1b[2J\u202egnp.exe\0"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
+    if not (program := os.environ.get("SEKISHO_CHROMIUM") or shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH, and SEKISHO_CHROMIUM is not set")
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a transcript's page from a file. It must raise no error and ask for nothing."""
+    troubles, tabs = [], []
+
+    def open_page(transcript, **options):
+        (path := tmp_path / f"run{len(tabs)}.html").write_text(render(transcript), "utf-8")
+        tabs.append(tab := browser.new_page(offline=True, **options))
+        tab.on("pageerror", troubles.append)
+        tab.on("console", troubles.append)
+        tab.on("request", lambda request: request.url.startswith((path.as_uri(), "data:")) or troubles.append(request))
+        tab.goto(path.as_uri())
+        return tab
+
+    yield open_page
+    for tab in tabs:
+        tab.close()
+    assert not troubles
+
+
+@pytest.fixture(scope="module")
+def showcase():
+    if not Python().guards()[0].in_force:
+        pytest.skip("this host has no sandbox")
+    return runpy.run_path(Path(__file__).parents[2] / "docs/images/make_run.py")["run"]()
+
+
+@tool(effect="read", evaluation="Check it.")
+def look(key: str) -> str:
+    """Look something up."""
+    return f"The value of {key}. " * 10
+
+
+@tool
+def pay(amount: int) -> str:
+    """Pay."""
+    return "Paid."
+
+
+@pay.guard
+def limit(amount: int, ctx: Context) -> None:
+    if amount > 1000:
+        ctx.deny("Far too much.")
+    if amount > 100:
+        ctx.require_approval("A large sum.")
+
+
+def figures(tab):
+    return dict(zip(*(tab.locator(f".figures {tag}").all_inner_texts() for tag in ("dt", "dd")), strict=True))
+
+
+def titles(tab):
+    shown = "all => all.filter(each => !each.closest('[hidden]')).map(each => each.textContent)"
+    return tab.eval_on_selector_all(".title", shown)
+
+
+def test_a_run_shows_its_code_chart_agents_verdict_and_cost(show, showcase):
+    tab = show(showcase.transcript)
+    assert figures(tab)["Cost"] == f"${showcase.usage.usd:.4f}"
+    assert figures(tab)["Tokens in"] == f"{showcase.usage.input_tokens:,}"
+    assert "spend.plot.bar" in tab.inner_text("#call1") and "Monthly average: 40000" in tab.inner_text("#call1")
+    assert tab.locator("#call1 img").evaluate("image => image.naturalWidth") > 100
+    assert tab.inner_text("#call1 .call .title") == "travel_spend"
+    assert tab.inner_text(".tree > li > ul b") == "policy" and tab.inner_text(".agent .call .title") == "search_rules"
+    assert tab.inner_text(".ruling").split("\n") == ["denied", "within_limit", "Amounts over ¥100,000 need a director."]
+
+
+@pytest.mark.parametrize("options", [{"viewport": {"width": 340, "height": 700}}, {"color_scheme": "dark"}])
+def test_nothing_sticks_out_sideways(show, showcase, options):
+    tab = show(showcase.transcript, **options)
+    tab.click("#fold")
+    assert tab.locator("details:not([open])").count() == 0
+    assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_it_reads_without_javascript(show, showcase):
+    tab = show(showcase.transcript, java_script_enabled=False)
+    tab.click("#step1 > summary")
+    assert "Compute, never guess." in tab.inner_text("#step1") and tab.is_hidden(".controls")
+
+
+def test_the_chart_is_to_scale_and_leads_to_its_steps(show):
+    lines = [Reply(calls=(call("look", key="a"),), usage=Usage(1, tokens, 5)) for tokens in (500, 1000)]
+    tab = show(
+        Agent(ScriptedModel(*lines, Reply("Done.", usage=Usage(1, 2000, 5))), tools=[look]).run("Go.").transcript
+    )
+    filled = """([x, y]) => [...document.querySelectorAll("path")].some(p => p.isPointInFill(new DOMPoint(x, y)))"""
+    for place, tokens in enumerate((500, 1000, 2000)):
+        assert tab.evaluate(filled, [place + 0.5, 2000 - tokens + 1])
+        assert not tab.evaluate(filled, [place + 0.5, 2000 - tokens - 1])
+    box = tab.locator(".plot").bounding_box()
+    tab.mouse.move(box["x"] + box["width"] / 4, box["y"] + 20)
+    assert tab.inner_text(".readout") == "Step 2, agent: 1,000 tokens"
+    assert sum(int(text) for text in tab.locator(".legend b").all_inner_texts()) == 1000
+    tab.mouse.down()
+    tab.mouse.up()
+    assert "Check it." in tab.inner_text("#step2")
+
+
+def test_hostile_text_stays_text_everywhere(show):
+    text = HOSTILE + CONTROLS
+
+    @tool(evaluation=text, language=HOSTILE)
+    def echo(value: str, ctx: Context) -> Content:
+        """Echo."""
+        ctx.state[text] = text
+        return Content(text, (File(f"{HOSTILE}.png", b"x"), File(f"{HOSTILE}.svg", HOSTILE.encode())))
+
+    class Refuse(Harness):
+        def before_tool(self, call, ctx):
+            if call.name == "pay":
+                ctx.deny(text)
+
+    calls = [call("echo", value=text), call("code", value=text), call("pay", amount=1), call(text, **{text: text})]
+    reply = Reply(text, (*calls, Call(HOSTILE, "look", malformed=text)), reasoning=text)
+    tools = [echo, echo.replace(name="code", language="python"), pay, look]
+    model = ScriptedModel(reply, text, name=text)
+    agent = Agent(model, name=text, instructions=text, tools=tools, harness=[Refuse()])
+    tab = show(agent.run(text, run_id=HOSTILE).transcript, viewport={"width": 400, "height": 700})
+    tab.click("#fold")
+    tab.press(".plot", "End")
+    spelled = HOSTILE + r"\x1b[2J\u202egnp.exe\x00"
+    for place in ("h1", ".ending", ".tree b", ".reason", ".readout", "#call1 pre", "#call2 pre", "#step1", ".ruling"):
+        assert spelled in tab.locator(place).first.text_content(), place
+    assert not set("\x1b\u202e\0") & set(tab.content())
+    assert tab.evaluate("[window.broken, document.scripts.length]") == [None, 1]
+    assert tab.locator("[onerror]").count() == 0 and tab.locator("img").count() == 2
+    assert tab.locator("a.file").first.get_attribute("href").startswith("data:application/octet-stream;")
+    assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_a_thousand_steps_can_be_filtered_and_jumped_through(show):
+    lines = [call("pay", amount=5000) if n == 700 else call("look", key=f"key-{n}.") for n in range(1, 1000)]
+    agent = Agent(
+        ScriptedModel(*lines, "Done."), tools=[look, pay], budget=Budget(steps=1000), context=[Window(messages=60)]
+    )
+    transcript = agent.run("Go.").transcript
+    assert len(render(transcript)) < 3_000_000
+    tab = show(transcript)
+    assert figures(tab)["Steps"] == "1,000" and tab.locator("path").count() == 5
+    tab.fill("input", "KEY-987.")
+    assert titles(tab) == ["look"]
+    tab.click(".verdicts a")  # Its row is both filtered out and folded away.
+    assert 0 < tab.locator(".ruling").bounding_box()["y"] < 700 and tab.input_value("input") == ""
+    tab.click("#problems")
+    assert titles(tab) == ["pay"] and tab.is_visible(".ruling")
+    tab.fill("input", "nonesuch")
+    assert tab.is_visible("#nothing")
+    for key in ("End", "ArrowLeft", "Enter"):
+        tab.press(".plot", key)
+    assert tab.is_visible("#step999 > .body")
+
+
+def test_a_pause_is_shown_and_is_not_counted_as_time(show):
+    agent = Agent(ScriptedModel(call("pay", amount=500), "Done."), tools=[pay])
+    paused = agent.run("Pay.")
+    waiting = paused.pending[0].call.id
+    assert show(paused.transcript).inner_text(".ending") == f"paused\npay {waiting}: A large sum."
+    resumed = agent.resume(paused.run_id, {waiting: True}).transcript[len(paused.transcript) :]
+    tab = show([*paused.transcript, *(entry.replace(time=entry.time + 86_400) for entry in resumed)])
+    assert tab.locator(".ruling .badge").all_inner_texts() == ["approval", "approved"]
+    assert figures(tab)["Time"].endswith("s") and "Paid." in tab.inner_text("#call1")
+
+
+def test_only_the_last_run_of_a_thread_is_shown_with_its_summary(show):
+    model = ScriptedModel("word " * 400, "Second answer.")
+    agent = Agent(model, context=[Summarize(tokens=200, model=ScriptedModel("In short."))])
+    agent.run("First question.", thread="t")
+    tab = show(agent.run("Second question.", thread="t").transcript)
+    assert titles(tab) == ["Prompt", "Step 1 (summary)", "Summary", "Step 2", "Answer"]
+    assert "First question" not in tab.content() and "turn 2" in tab.inner_text(".facts")
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(ModelError("Down."), "failed"), (asyncio.CancelledError(), "cancelled")]
+)
+def test_a_run_that_was_cut_short(show, error, status):
+    entries = []
+    with pytest.raises(type(error)):
+        Agent(ScriptedModel(error), observers=[lambda _, entry: entries.append(entry)]).run("Go.")
+    assert show(entries).inner_text(".ending .badge") == status
+
+
+def test_a_transcript_that_stops_anywhere_has_a_page(showcase):
+    for end in range(1, len(showcase.transcript)):
+        assert "its process died" in render(showcase.transcript[:end])
+    with pytest.raises(SekishoError, match="no run"):
+        render([])
