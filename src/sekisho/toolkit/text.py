@@ -96,10 +96,10 @@ class Document:
         return found[0] if found else "\n"
 
     def _nearest(self, old: str) -> str:
-        """Models mostly get the spacing wrong, so lines are compared without it."""
-        wanted = next(filter(None, ("".join(line.split()) for line in NEWLINE.split(old))), "")
+        """Models mostly get spacing or case wrong, so lines are compared without either."""
+        wanted = next(filter(None, ("".join(line.casefold().split()) for line in NEWLINE.split(old))), "")
         for number, line in enumerate(self.lines, 1):
-            if wanted and wanted in "".join(line.split()):
+            if wanted and wanted in "".join(line.casefold().split()):
                 return f"Line {number} is like its first line: {line[:300]!r}. Read from there, and copy it exactly."
         return "Read it again and copy the text exactly, without the line numbers." if self.text else "It is empty."
 
