@@ -6,8 +6,9 @@ to that point is the same. That one rule covers notes, hidden tools, trimming an
 """
 
 import base64
+import itertools
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 from sekisho.models.anthropic_reader import AnthropicReader, Block
 from sekisho.models.base import OnDelta, Request
@@ -65,7 +66,7 @@ class AnthropicCodec(Codec):
         history = pieces[len(tools) + len(system) :]
         fields = self._fields(request, history, has_tools=bool(tools))
         fields["stream"] = on_delta is not None or None
-        fields = self.with_extra(fields, "max_tokens")
+        fields = self.with_extra(fields)
         fields.pop("tools", None)
         self._mark(system or tools, -1)
         for position in _ends_of_requests(history[: len(history) - len(tail)]):
@@ -101,14 +102,24 @@ class AnthropicCodec(Codec):
     def _history(self, messages: Sequence[Message], notes: str) -> tuple[list[_Piece], list[_Piece]]:
         """The messages, and what follows them in this request alone."""
         pieces = self.once(messages, self._message)
+        pauses = [n for n, message in enumerate(messages) if type(message) is Reply and message.stop == "paused"]
+        for position in pauses:
+            if position - 1 not in pauses:
+                turn = self._paused_turn(messages, position)
+                pieces[position : position + len(turn)] = turn
         if not pieces or pieces[0].kind == "assistant":
             pieces.insert(0, _piece("user", [_text(CONTINUE)]))
-        last = messages[-1] if messages else None
-        if isinstance(last, Reply) and last.stop == "paused" and not last.calls:  # Sent back as it is, to go on.
-            return [*pieces[:-1], self._turn(last, resumed=True)], []
-        if notes or isinstance(last, Reply):
+        is_paused = len(messages) - 1 in pauses  # Such a turn goes back as it is, for the model to go on with.
+        if not is_paused and (notes or pieces[-1].kind == "assistant"):
             return pieces, [_piece("user", [_text(notes or CONTINUE)])]
         return pieces, []
+
+    def _paused_turn(self, messages: Sequence[Message], start: int) -> list[_Piece]:
+        """The replies of a turn that a pause cut up. A server-side tool's use and result may be in different ones."""
+        replies = cast(list[Reply], list(itertools.takewhile(lambda each: type(each) is Reply, messages[start:])))
+        blocks = [block for reply in replies for block in self._blocks(reply)]
+        is_open = start + len(replies) == len(messages) and replies[-1].stop == "paused"
+        return [self._turn(reply, _unpaired(blocks, is_open)) for reply in replies]
 
     def _bind(self, pieces: list[_Piece]) -> tuple[list[_Piece], int]:
         """The pieces without any thinking whose prefix has changed, and the fingerprint of them all."""
@@ -132,7 +143,7 @@ class AnthropicCodec(Codec):
 
     def _message(self, message: Message) -> _Piece:
         if isinstance(message, Reply):
-            return self._turn(message)
+            return self._turn(message, _unpaired(self._blocks(message), is_open=False))
         text, images = self.images(message.text, message.files if isinstance(message, User | ToolResult) else ())
         blocks = [_text(text), *map(_image, images)]
         if not isinstance(message, ToolResult):
@@ -143,17 +154,17 @@ class AnthropicCodec(Codec):
             result |= {"is_error": True, "content": with_images(message.text, message.files, 0)[0]}
         return _piece("result", [result])
 
-    def _turn(self, reply: Reply, resumed: bool = False) -> _Piece:
-        raw = self.raw_of(reply)
-        blocks = _restore(reply, raw.get("blocks", []))
-        if not resumed:
-            blocks = _without_open_uses(blocks)
+    def _blocks(self, reply: Reply) -> list[Block]:
+        return _restore(reply, self.raw_of(reply).get("blocks", []))
+
+    def _turn(self, reply: Reply, left_out: list[Block]) -> _Piece:
+        blocks = [block for block in self._blocks(reply) if block not in left_out]
         bare = [block for block in blocks if block["type"] not in _THINKING]
         if not bare or blocks[-1]["type"] in _THINKING:
             blocks = bare = bare or [_text(NO_TEXT)]
         if len(bare) == len(blocks):
             return _piece("assistant", bare)
-        return _piece("assistant", blocks, raw["prefix"], _piece("assistant", bare))
+        return _piece("assistant", blocks, reply.raw["prefix"], _piece("assistant", bare))
 
 
 def _text(text: str) -> Block:
@@ -188,16 +199,12 @@ def _restore(reply: Reply, layout: list[Block]) -> list[Block]:
     return blocks
 
 
-def _without_open_uses(blocks: list[Block]) -> list[Block]:
-    """A pause can part a server-side tool's use from its result. Either is valid only beside the other."""
-    used = {block.get("id") for block in blocks}
-    answered = {block.get("tool_use_id") for block in blocks}
-    return [
-        block
-        for block in blocks
-        if (block["id"] in answered if block["type"].endswith("_tool_use") else True)
-        and ("tool_use_id" not in block or block["tool_use_id"] in used)
-    ]
+def _unpaired(blocks: list[Block], is_open: bool) -> list[Block]:
+    """Server-side tools' results that lack their use and, unless the turn is to go on, uses that lack their result."""
+    uses = {block["id"]: block for block in blocks if block["type"].endswith("_tool_use")}
+    results = {block["tool_use_id"]: block for block in blocks if "tool_use_id" in block}
+    unanswered = [] if is_open else [uses[use] for use in uses.keys() - results.keys()]
+    return unanswered + [results[use] for use in results.keys() - uses.keys()]
 
 
 def _in_turns(pieces: list[_Piece]) -> bytes:

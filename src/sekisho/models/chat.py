@@ -44,8 +44,7 @@ class ChatCodec(Codec):
     path = "chat/completions"
 
     def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
-        limit = self.habits.max_tokens_field
-        fields: dict[str, Any] = {"model": self.name, limit: self.max_tokens(request)}
+        fields: dict[str, Any] = {"model": self.name, self.habits.max_tokens_field: self.max_tokens(request)}
         fields |= self.chosen("temperature", "top_p", "stop", "seed", "reasoning_effort")
         if request.tools:
             fields["tool_choice"] = self.tool_choice(request)
@@ -55,7 +54,7 @@ class ChatCodec(Codec):
         if on_delta is not None:
             fields["stream"] = True
             fields["stream_options"] = {"include_usage": True} if self.habits.stream_usage else None
-        fields = self.with_extra(fields, limit)
+        fields = self.with_extra(fields)
         tools = self.once(request.tools, self._tool) + [dumps(tool) for tool in fields.pop("tools", ())]
         if not tools:
             fields.pop("parallel_tool_calls", None)

@@ -7,13 +7,13 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from sekisho.models.base import OnDelta, Request
 from sekisho.models.errors import ContentFilterError, ModelError, UnavailableError
 from sekisho.models.habits import Habits
 from sekisho.models.schemas import Schema, drop_added_nulls, strict_schema, tool_schema
-from sekisho.models.wire import dumps, loads, parse_call, with_images
+from sekisho.models.wire import dumps, parse_call, parse_json, with_images
 from sekisho.transcript import (
     Call,
     Delta,
@@ -51,7 +51,7 @@ class Codec(ABC):
     strict_rules: ClassVar[dict[str, bool]] = {"require_all": True, "recursion": True}
 
     def __init__(self, name: str, host: str, settings: Mapping[str, Any], habits: Habits) -> None:
-        self.name, self.settings, self.habits = name, settings, habits
+        self.name, self.host, self.settings, self.habits = name, host, settings, habits
         # Signed or encrypted output means something only to the model and server that made it.
         self.origin = f"{host}/{name}"
         self._key = sys.intern(f"{self.provider} {self.origin} {habits} {settings.get('strict_tools')}")
@@ -59,6 +59,9 @@ class Codec(ABC):
     @abstractmethod
     def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, "Reader"]:
         """The body to send, and the reader of its answer."""
+
+    def changed(self, habits: Mapping[str, Any]) -> Self:
+        return type(self)(self.name, self.host, self.settings, self.habits.replace(**habits))
 
     def once(self, records: Sequence[R], encode: Callable[[R], T]) -> list[T]:
         """Each record encoded, reusing what earlier requests did."""
@@ -92,13 +95,11 @@ class Codec(ABC):
         pairs = [*zip(names, names, strict=True), *renamed.items()]
         return {theirs: self.settings[ours] for ours, theirs in pairs if self.settings.get(ours) is not None}
 
-    def with_extra(self, fields: dict[str, Any], *protected: str) -> dict[str, Any]:
-        """The fields with the user's pass-through laid over them. A budget's clamp is `protected` from it."""
+    def with_extra(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The fields with the user's pass-through laid over them."""
         for name, value in self.settings.get("extra", {}).items():
             ours = fields.get(name)
-            if name in protected and ours is not None:
-                value = min(ours, value or ours)
-            elif isinstance(ours, dict) and isinstance(value, dict):
+            if isinstance(ours, dict) and isinstance(value, dict):
                 value = ours | value
             elif isinstance(ours, list) and isinstance(value, list):
                 value = ours + value
@@ -227,7 +228,7 @@ class Reader(ABC):
     def _final_text(self) -> str:
         text, output = "".join(self.text), self.request.output
         if output and self.codec.strict_rules["require_all"] and self.codec.native_output(self.request):
-            answer = loads(text)
+            answer = parse_json(text)
             if (restored := drop_added_nulls(answer, output.schema, output.schema)) != answer:
                 return dumps(restored).decode()
         return text

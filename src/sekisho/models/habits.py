@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal, NamedTuple
 
-from sekisho.models.errors import MAX_MESSAGE_CHARACTERS, ModelError
+from sekisho.models.errors import MAX_MESSAGE_CHARACTERS, ModelError, UnavailableError
 from sekisho.transcript import Record
 
 
@@ -77,6 +77,7 @@ class Lesson(NamedTuple):
     lasting: bool = True
 
 
+_COMPLAINING_STATUSES = (400, 404, 422, 500)  # llama.cpp complains with a 500.
 _LESSONS = (
     Lesson(r"does not support '(system|developer)'|system role (is )?not supported", {"system": "never"}),
     Lesson(r"use 'max_completion_tokens'", {"max_tokens_field": "max_completion_tokens"}),
@@ -104,12 +105,9 @@ _LESSONS = (
 )
 
 
-def lesson_from(error: ModelError, habits: Habits) -> Lesson | None:
-    """What to do differently, where an error is a complaint about the request's form that `habits` can meet."""
-    if error.status not in (400, 404, 422, 500):  # llama.cpp complains with a 500.
-        return None
-    for lesson in _LESSONS:
-        is_new = habits.replace(**lesson.changes) != habits
-        if is_new and re.search(lesson.complaint, str(error)[:MAX_MESSAGE_CHARACTERS], re.IGNORECASE):
-            return lesson
-    return None
+def lessons_from(error: ModelError) -> list[Lesson]:
+    """What might be done differently, where an error is a complaint about the request's form."""
+    if type(error) not in (ModelError, UnavailableError) or error.status not in _COMPLAINING_STATUSES:
+        return []
+    message = str(error)[:MAX_MESSAGE_CHARACTERS]
+    return [lesson for lesson in _LESSONS if re.search(lesson.complaint, message, re.IGNORECASE)]

@@ -4,16 +4,17 @@ import asyncio
 import functools
 import logging
 import os
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from sekisho.concurrency import invoke
 from sekisho.errors import DefinitionError
 from sekisho.models.base import Model, OnDelta, Request
 from sekisho.models.codec import Codec
 from sekisho.models.errors import MAX_MESSAGE_CHARACTERS, AuthenticationError, ModelError
-from sekisho.models.habits import known_habits, lesson_from
+from sekisho.models.habits import known_habits, lessons_from
 from sekisho.models.prices import Listing, Prices, listing
 from sekisho.transcript import Reply, Usage
 
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 Key = str | Callable[[], str | Awaitable[str]]
 
 _SHORTEST_SECRET = 8  # Local servers take any key, and hiding each "x" or "none" would garble their messages.
+_SECRET_HEADER = re.compile("auth|key|token|secret|cookie", re.IGNORECASE)
+# A pass-through for these would undo a budget's clamp, or write the conversation twice.
+_OWN_FIELDS = {"max_tokens", "max_completion_tokens", "max_output_tokens", "messages", "input", "system", "stream"}
 
 log = logging.getLogger("sekisho.models")
 
@@ -67,7 +71,10 @@ class HostedModel(Model):
         self._url = address._replace(path=f"{address.path.rstrip('/')}/{codec.path}").geturl()
         self._key = api_key or next(filter(None, map(os.environ.get, key_variables)), "")
         self._key_remedy = f"Set {key_variables[0]}, or pass api_key=." if key_variables else "Pass api_key=."
-        self._needs_key = needs_key and not settings.get("headers")
+        given = [value for header, value in settings.get("headers", {}).items() if _SECRET_HEADER.search(header)]
+        self._needs_key = needs_key and not given
+        self._secrets = [word for value in given for word in value.split()]
+        self._secrets += [value for field, value in parse_qsl(address.query) if field != "api-version"]
         known = known_habits(codec.provider, self._host, self._listed_as).replace(**habits or {})
         self._codec = codec(name, self._host, settings, known.replace(images=settings.get("images", known.images)))
 
@@ -112,12 +119,9 @@ class HostedModel(Model):
                 return self._finished(reader.reply(), key)
             except ModelError as raised:
                 error = raised
-            lesson = None if reader.spoke else lesson_from(error, codec.habits)
-            if lesson and (changed := self._taught(codec, lesson.changes)).encode(request, on_delta)[0] != body:
-                log.warning("%s Trying again with %s.", self._explained(error, key), lesson.changes)
-                codec = changed
-                if lesson.lasting:
-                    self._codec = self._taught(self._codec, lesson.changes)
+            if not reader.spoke and (taught := self._learn(error, codec, request, on_delta)):
+                log.warning("%s Trying again in another form.", self._explained(error, key))
+                codec = taught
                 continue
             delay = attempt.delay(error, failures) if failures < self._settings.get("retries", 2) else None
             if delay is None:
@@ -126,8 +130,15 @@ class HostedModel(Model):
             failures += 1
             await asyncio.sleep(delay)
 
-    def _taught(self, codec: Codec, changes: dict[str, Any]) -> Codec:
-        return type(codec)(self.name, self._host, self._settings, codec.habits.replace(**changes))
+    def _learn(self, error: ModelError, codec: Codec, request: Request, on_delta: OnDelta | None) -> Codec | None:
+        """A codec that meets the server's complaint, if there is one that writes this request differently."""
+        for lesson in lessons_from(error):
+            taught = codec.changed(lesson.changes)
+            if taught.encode(request, on_delta)[0] != codec.encode(request, on_delta)[0]:
+                if lesson.lasting:
+                    self._codec = self._codec.changed(lesson.changes)
+                return taught
+        return None
 
     async def _current_key(self) -> str:
         key: str = (await invoke(self._key) if callable(self._key) else self._key).strip()
@@ -164,11 +175,10 @@ class HostedModel(Model):
         return type(error)(message, status=error.status, code=self._redacted(error.code, key))
 
     def _redacted(self, text: str, key: str) -> str:
-        given = [word for value in self._settings.get("headers", {}).values() for word in value.split()]
-        for secret in (key, *given, *self._route.passwords):
+        for secret in (key, *self._secrets):
             if len(secret) >= _SHORTEST_SECRET:
                 text = text.replace(secret, "[redacted]")
-        return text
+        return re.sub(r"(?<=://)[^/\s:@]*:[^/\s@]*@", "[redacted]@", text)
 
 
 def checked(settings: Mapping[str, Any], allowed: Any, owner: object) -> dict[str, Any]:
@@ -177,5 +187,9 @@ def checked(settings: Mapping[str, Any], allowed: Any, owner: object) -> dict[st
         raise DefinitionError(
             f"{type(owner).__name__} has no setting {min(unknown)!r}. It takes "
             f"{', '.join(sorted(allowed.__optional_keys__))}. Pass other fields of the request in extra={{...}}."
+        )
+    if taken := _OWN_FIELDS.intersection(settings.get("extra") or ()):
+        raise DefinitionError(
+            f"extra= cannot set {min(taken)!r}, which Sekisho writes. To limit output, use max_tokens=."
         )
     return {name: value for name, value in settings.items() if value is not None}

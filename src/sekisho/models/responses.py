@@ -37,7 +37,7 @@ class ResponsesCodec(Codec):
 
     def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
         system, messages = self.split_system(request)
-        fields = self.with_extra(self._fields(request, system, on_delta is not None), "max_output_tokens")
+        fields = self.with_extra(self._fields(request, system, on_delta is not None))
         tools = self.once(request.tools, lambda tool: dumps({"type": "function", **self.function(tool)}))
         tools += map(dumps, fields.pop("tools", ()))
         if tools and (choice := self.tool_choice(request)):

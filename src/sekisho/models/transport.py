@@ -78,7 +78,10 @@ class Route:
         if proxy and urllib.request.proxy_bypass(f"{self.url.host}:{self.url.port}"):
             proxy = None
         self.proxy = URL(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
-        self.passwords = [url.password for url in (self.url, self.proxy) if url and url.password]
+        if self.proxy and self.proxy.scheme not in ("http", "https"):
+            raise ModelError(
+                f"A {self.proxy.scheme} proxy is not supported. Set HTTPS_PROXY to an HTTP one, or NO_PROXY."
+            )
         self.ssl: ssl.SSLContext | bool = True
         if self.url.scheme == "https":
             bundles = map(os.environ.get, ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))

@@ -15,6 +15,8 @@ from sekisho.transcript import Call, File, Reply, ToolResult
 NO_TEXT = "(empty)"
 CONTINUE = "Continue."
 
+MAX_NESTING = 100
+
 _IMAGE_SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8": "image/jpeg", b"GIF8": "image/gif", b"RIFF": "image/webp"}
 
 
@@ -31,11 +33,29 @@ def dumps_each(values: Iterable[Any]) -> bytes:
 
 
 def loads(data: bytes | str) -> Any:
-    """The value of a JSON text. Anything else comes back as text."""
+    """The value of a server's JSON. Anything else comes back as text."""
     try:
         return msgspec.json.decode(data)
     except (ValueError, RecursionError):
-        return data if isinstance(data, str) else data.decode(errors="replace")
+        text = data if isinstance(data, str) else data.decode(errors="replace")
+    try:  # Half a character between two tokens, or a log-probability of -Infinity, must not cost the reply.
+        return msgspec.json.decode(dumps(json.loads(text)))
+    except (ValueError, RecursionError):
+        return text
+
+
+def parse_json(text: str) -> Any:
+    """The value of a model's JSON. Anything else comes back as it is, as does what nests too deeply to store."""
+    try:
+        level = [value := msgspec.json.decode(text)]
+    except (ValueError, RecursionError):
+        return text
+    for _ in range(MAX_NESTING + 1):
+        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
+        if not containers:
+            return value
+        level = [child for container in containers for child in container]
+    return text
 
 
 def request_body(fields: dict[str, Any], **arrays: list[bytes]) -> bytes:
@@ -64,12 +84,12 @@ def legal_name(name: str) -> str:
     return re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64] or "unnamed"
 
 
-def parse_call(call_id: str, name: str, arguments: Any) -> Call:
+def parse_call(call_id: str, name: str, arguments: str) -> Call:
     """A call from what a model wrote. Blank or null arguments are none; what is no object is kept as `malformed`."""
-    args = loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    args = parse_json(arguments.strip() or "{}")
     if args is None or isinstance(args, dict):
         return Call(call_id, name, args or {})
-    return Call(call_id, name, malformed=arguments if isinstance(arguments, str) else dumps(arguments).decode())
+    return Call(call_id, name, malformed=arguments)
 
 
 def fits_layout(reply: Reply, layout: list[dict[str, Any]], *, text: str, call: str) -> bool:

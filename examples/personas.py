@@ -1,0 +1,34 @@
+"""Two personas in one conversation: python examples/personas.py "Should we rewrite the billing system?"
+
+A context is only a list, so each persona is given its own: its private brief, its own lines as replies, and the other's
+lines as prompts.
+"""
+
+import os
+import sys
+
+from sekisho.models import resolve
+from sekisho.transcript import Message, Reply, System, User
+
+BRIEFS = {
+    "Aki": "You are Aki, an optimist who wants to start today. Answer in one or two sentences.",
+    "Ben": "You are Ben, a sceptic who worries about cost. Answer in one or two sentences.",
+}
+
+
+def context_of(name: str, topic: str, conversation: list[tuple[str, Reply]]) -> list[Message]:
+    lines = [reply if speaker == name else User(f"{speaker}: {reply.text}") for speaker, reply in conversation]
+    return [System(BRIEFS[name]), User(f"The topic: {topic}"), *lines]
+
+
+def discuss(topic: str, rounds: int = 2) -> None:
+    model = resolve(os.environ.get("SEKISHO_MODEL") or "local")
+    conversation: list[tuple[str, Reply]] = []
+    for name in [*BRIEFS] * rounds:
+        reply = model.complete(context_of(name, topic, conversation))
+        conversation.append((name, reply))
+        print(f"{name}: {reply.text or reply.error}")
+
+
+if __name__ == "__main__":
+    discuss(" ".join(sys.argv[1:]) or "Should we rewrite the billing system?")

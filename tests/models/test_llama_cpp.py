@@ -1,0 +1,56 @@
+"""Against a real llama.cpp server with an instruction-tuned model, where SEKISHO_LLAMA_URL names one."""
+
+import os
+
+import pytest
+from pydantic import BaseModel
+
+from sekisho.models import ContextLengthError, OpenAIChat, OpenAIResponses
+from sekisho.transcript import Call, Reply, System, ToolResult, User
+from tests.models.talk import LOOKUP, PICTURE
+
+URL = os.environ.get("SEKISHO_LLAMA_URL")
+
+pytestmark = [
+    pytest.mark.skipif(not URL, reason="SEKISHO_LLAMA_URL does not name a llama.cpp server"),
+    pytest.mark.parametrize("adapter", [OpenAIChat, OpenAIResponses]),
+]
+
+
+def connect(adapter, max_tokens=48):
+    return adapter("llama", base_url=URL, api_key="none", temperature=0, max_tokens=max_tokens)
+
+
+async def test_a_streamed_conversation_remembers(adapter):
+    model, messages, replies = connect(adapter), [System("Answer in one short sentence.")], []
+    for prompt in ("My cat is called Mochi. What is the capital of France?", "What is my cat called?"):
+        messages.append(User(prompt))
+        *deltas, reply = [event async for event in model.stream(messages)]
+        assert len(deltas) > 1 and "".join(delta.text for delta in deltas) == reply.text and reply.stop == "done"
+        messages.append(reply)
+        replies.append(reply)
+    assert "Paris" in replies[0].text and "Mochi" in replies[1].text
+    assert replies[1].usage.input_tokens > replies[0].usage.total_tokens > 0
+
+
+async def test_calls_results_and_an_image_in_the_history_are_accepted(adapter):
+    reply = Reply(calls=(Call("a", "lookup", malformed="{"),))
+    messages = [User("Look it up.", (PICTURE,)), reply, ToolResult("a", "Bad arguments.", status="error")]
+    assert (await connect(adapter, 16).acomplete(messages, tools=[LOOKUP])).usage.output_tokens
+
+
+async def test_a_reply_that_hits_the_limit_says_so(adapter):
+    assert (await connect(adapter, 16).acomplete([User("Write a long story about a dragon.")])).stop == "length"
+
+
+async def test_a_typed_answer(adapter):
+    class Capital(BaseModel):
+        city: str
+
+    reply = await connect(adapter).acomplete([User("What is the capital of France?")], output=Capital)
+    assert Capital.model_validate_json(reply.text).city == "Paris"
+
+
+async def test_a_prompt_beyond_the_window_is_a_typed_error(adapter):
+    with pytest.raises(ContextLengthError):
+        await connect(adapter).acomplete([User("word " * 200_000)])

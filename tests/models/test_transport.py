@@ -1,0 +1,292 @@
+import asyncio
+import email.utils
+import json
+import logging
+import socket
+import ssl
+import subprocess
+import sys
+import time
+import traceback
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sekisho.models import (
+    AuthenticationError,
+    ContentFilterError,
+    ContextLengthError,
+    ModelError,
+    QuotaError,
+    RateLimitError,
+    UnavailableError,
+    transport,
+)
+from sekisho.models.sse import EventStream
+from sekisho.transcript import System, User
+from tests.models.server import FORMATS, KEY, Raw, failure, sse
+from tests.models.talk import HELLO, PICTURE
+from tests.models.test_faults import chunk
+from tests.models.turns import Turn
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The delays between attempts, which are noted instead of taken."""
+    noted, delay = [], transport.Attempt.delay
+
+    def note(*args):
+        noted.append(seconds := delay(*args))
+        return None if seconds is None else 0
+
+    monkeypatch.setattr(transport.Attempt, "delay", note)
+    return noted
+
+
+async def streamed(model):
+    return [event async for event in model.stream(HELLO)]
+
+
+@pytest.mark.parametrize("status", [408, 409, 429, 500, 503, 529])
+async def test_a_passing_failure_is_retried_with_growing_waits(server, waits, status):
+    server.will(failure(status), Raw("<html>Bad gateway</html>", status, content_type="text/html"))
+    assert (await server.model().acomplete(HELLO)).text == "OK"
+    assert 0.375 <= waits[0] <= 0.5 and 0.75 <= waits[1] <= 1
+
+
+async def test_the_servers_own_delay_is_taken(server, waits):
+    date = email.utils.formatdate(time.time() + 100, usegmt=True)
+    asked = [{"retry_after_ms": "250", "retry_after": "9"}, {"retry_after": "1.5"}, {"retry_after": date}]
+    server.will(*(failure(429, **headers) for headers in asked), failure(429, retry_after="soon"))
+    await server.model(retries=4).acomplete(HELLO)
+    assert waits[:2] == [0.25, 1.5] and 20 < waits[2] <= 100 and 3 <= waits[3] <= 4
+
+
+async def test_a_delay_is_really_waited(server):
+    server.will(failure(429, retry_after_ms="150"))
+    started = time.monotonic()
+    await server.model().acomplete(HELLO)
+    assert time.monotonic() - started >= 0.15
+
+
+@pytest.mark.parametrize(
+    ("answer", "attempts"),
+    [
+        (failure(400), 1),
+        (failure(500), 3),
+        (failure(500, x_should_retry="false"), 1),
+        (failure(400, x_should_retry="true"), 3),
+        (failure(429, retry_after="3600"), 1),
+        (Raw("", 307, {"Location": "/elsewhere/chat/completions"}), 1),
+    ],
+)
+async def test_what_is_retried(server, waits, answer, attempts):
+    server.will(*[answer] * 3)
+    with pytest.raises(ModelError):
+        await server.model().acomplete(HELLO)
+    assert len(server.bodies) == attempts
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "kind"),
+    [
+        (401, {"error": {"message": "Because."}}, AuthenticationError),
+        (400, [{"error": {"code": 400, "message": "Because. API key not valid."}}], AuthenticationError),
+        (402, {"error": {"code": 402, "message": "Because."}}, QuotaError),
+        (400, {"error": {"message": "Because. Your credit balance is too low."}}, QuotaError),
+        (429, {"object": "error", "message": "Because.", "code": "1300"}, RateLimitError),
+        (400, {"error": {"code": "context_length_exceeded", "message": "Because."}}, ContextLengthError),
+        (
+            400,
+            {"error": {"type": "invalid_request_error", "message": "Because. prompt is too long"}},
+            ContextLengthError,
+        ),
+        (413, {"error": {"code": "rate_limit_exceeded", "message": "Because."}}, ContextLengthError),
+        (400, {"error": {"code": "content_filter", "message": "Because."}}, ContentFilterError),
+        (200, {"error": {"code": 429, "message": "Because."}}, RateLimitError),
+        (404, {"error": "Because."}, ModelError),
+        (422, {"detail": [{"msg": "Because."}]}, ModelError),
+        (502, "Because.", UnavailableError),
+        (200, "<html>Because.</html>", UnavailableError),
+        (200, {"unexpected": "Because."}, ModelError),
+        (200, {"choices": "Because.", "output": "Because.", "content": "Because."}, ModelError),
+    ],
+)
+async def test_errors_are_typed_and_carry_the_providers_message(server, status, body, kind):
+    for dialect in FORMATS:
+        server.will(Raw(json.dumps(body) if isinstance(body, list) else body, status))
+        with pytest.raises(ModelError, match="Because") as caught:
+            await server.model(dialect, retries=0).acomplete(HELLO)
+        assert type(caught.value) is kind
+
+
+@pytest.mark.parametrize(
+    ("kind", "event"),
+    [
+        ("chat", {"error": {"code": 502, "message": "Busy."}}),
+        ("responses", {"type": "error", "code": "server_error", "message": "Busy."}),
+        ("anthropic", {"type": "error", "error": {"type": "overloaded_error", "message": "Busy."}}),
+    ],
+)
+async def test_an_error_at_the_start_of_a_stream_is_retried(server, waits, kind, event):
+    server.will(sse(event))
+    assert (await streamed(server.model(kind)))[-1].text == "OK"
+
+
+async def test_a_cut_stream_is_retried_only_while_nothing_has_been_shown(server, waits):
+    server.will(sse(chunk(role="assistant"), None), sse(chunk(content="Half"), 0.05, None))
+    with pytest.raises(UnavailableError):
+        await streamed(server.model())
+    assert len(server.bodies) == 2
+
+
+@pytest.mark.parametrize("filler", [[60.0], [0.02, b": alive\n\n", {"type": "ping"}] * 3000])
+async def test_a_stalled_stream_times_out(server, filler):
+    server.will(sse(chunk(content="Half"), *filler))
+    with pytest.raises(UnavailableError, match=r"no progress for 0\.2 s"):
+        await streamed(server.model(timeout=0.2, retries=0))
+
+
+async def test_a_stream_that_progresses_may_outlast_the_timeout(server):
+    server.will(sse(*[chunk(content="."), 0.05] * 40, "[DONE]", 60.0))
+    assert (await streamed(server.model(timeout=1.5)))[-1].text == "." * 40
+
+
+async def test_an_unreachable_server_is_named(server):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
+        with pytest.raises(UnavailableError, match=url):
+            await server.model(base_url=url, retries=0).acomplete(HELLO)
+
+
+async def test_large_requests_and_lines_pass_up_to_the_limit(server, monkeypatch):
+    answer = sse(chunk("stop", content="x" * 3_000_000), "[DONE]")
+    server.will(answer, answer)
+    assert len((await server.model().acomplete([User("y" * 3_000_000)])).text) == 3_000_000
+    monkeypatch.setattr(transport, "MAX_REPLY_BYTES", 1 << 20)
+    with pytest.raises(ModelError, match="larger than 1 MiB"):
+        await server.model().acomplete(HELLO)
+
+
+async def test_half_a_character_does_not_cost_the_reply(server):
+    server.will(sse(json.dumps(chunk("stop", content="Smile \ud83d")), "[DONE]"))
+    assert (await server.model().acomplete(HELLO)).text == "Smile ?"
+
+
+@given(st.sampled_from([b"\n", b"\r\n", b"\r"]), st.lists(st.integers(1, 80), unique=True))
+def test_events_survive_any_split_and_line_ending(newline, cuts):
+    body = "\ufeffdata: 関\u2028所\n\n: note\nevent: x\ndata:a\ndata: b\n\n\nid: 1\n\ndata: last".encode()
+    body, stream, cuts = body.replace(b"\n", newline), EventStream(), sorted(cuts)
+    pieces = filter(None, (body[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)))
+    events = [event for piece in pieces for event in stream.feed(piece)] + stream.close()
+    assert events == ["関\u2028所".encode(), b"a\nb", b"last"]
+
+
+@pytest.mark.parametrize(
+    ("complaint", "gone", "lasts"),
+    [
+        ("Unsupported value: 'messages[0].role' does not support 'system' with this model.", '"system"', True),
+        ("Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.", '"max_tokens"', True),
+        ("Extra inputs are not permitted: stream_options", "stream_options", True),
+        ("image input is not supported", "image_url", True),
+        ("Could not process image", "image_url", False),
+        ("This response_format type is unavailable now", "response_format", False),
+    ],
+)
+async def test_a_complaint_about_form_is_met_once(server, complaint, gone, lasts):
+    server.will(failure(400, complaint))
+    model, messages = server.model("llama", max_tokens=50, retries=0), [System("Hi."), User("Look.", (PICTURE,))]
+    for _ in range(2):
+        assert [e async for e in model.stream(messages, output={"type": "object", "properties": {}})][-1].text == "OK"
+    assert [gone in json.dumps(body) for body in server.bodies] == [True, False, not lasts]
+
+
+@pytest.mark.parametrize("kind", ["responses", "anthropic"])
+async def test_reasoning_that_the_server_disowns_is_dropped(server, kind):
+    server.will(Turn("Hi.", thought="Private."), failure(400, "Invalid `signature`, or bad encrypted content."))
+    model = server.model(kind)
+    await model.acomplete([*HELLO, await model.acomplete(HELLO), *HELLO])
+    assert ["Private." in json.dumps(body) for body in server.bodies] == [False, True, False]
+
+
+async def test_keys_reach_no_log_error_repr_or_reply(server, waits, caplog):
+    caplog.set_level(logging.DEBUG, "sekisho.models")
+    echo = f"Bad {KEY}, gateway-secret and query-secret."
+    model = server.model(base_url=f"{server.url}?key=query-secret", headers={"X-Auth": "Bearer gateway-secret"})
+    server.will(sse(chunk(content="Hi"), {"error": {"message": echo}}), failure(500, echo), failure(401, echo))
+    reply = await model.acomplete(HELLO)
+    with pytest.raises(AuthenticationError) as caught:
+        await model.acomplete(HELLO)
+    assert caught.value.__context__ is None
+    seen = f"{caplog.text} {reply!r} {model!r} {traceback.format_exception(caught.value)} {vars(caught.value)}"
+    assert "Hello" in seen and "Bad [redacted]" in seen and KEY not in seen and "-secret" not in seen
+
+
+async def test_proxies_come_from_the_environment(server, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        nowhere = f"127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setenv("HTTP_PROXY", f"http://me:word@127.0.0.1:{server.port}")
+        await server.model(base_url=f"http://{nowhere}/v1").acomplete(HELLO)
+        assert server.requests[0].headers["Host"] == nowhere and "Proxy-Authorization" in server.requests[0].headers
+        monkeypatch.setenv("HTTP_PROXY", nowhere)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        assert (await server.model().acomplete(HELLO)).text == "OK"
+
+
+async def test_a_private_authority_is_trusted_through_the_environment(server, monkeypatch, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *options], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    url = f"https://127.0.0.1:{server.call(server.listen(context))}/v1"
+    with pytest.raises(ModelError, match="SSL_CERT_FILE"):
+        await server.model(base_url=url).acomplete(HELLO)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    assert (await server.model(base_url=url).acomplete(HELLO)).text == "OK"
+
+
+async def test_models_share_connections_and_there_is_no_cap_on_them(server):
+    for kind in FORMATS:
+        await server.model(kind).acomplete(HELLO)
+    assert len({request.protocol for request in server.requests}) == 1
+    everyone = asyncio.Barrier(110)
+
+    async def together():
+        await everyone.wait()
+        return Raw({"choices": [{"message": {"content": "All here."}}]})
+
+    server.will(*[together] * 110)
+    model = server.model("llama", timeout=60, retries=0)
+    assert {reply.text for reply in await asyncio.gather(*(model.acomplete(HELLO) for _ in range(110)))} == {
+        "All here."
+    }
+
+
+async def test_closing_a_stream_hangs_up(server):
+    server.will(sse(chunk(content="Hi"), 60.0))
+    events = server.model().stream(HELLO)
+    await anext(events)
+    await events.aclose()
+    async with asyncio.timeout(30):
+        while server.requests[0].transport:
+            await asyncio.sleep(0.01)
+
+
+def test_a_process_loads_little_and_ends_without_warnings(server):
+    server.model().complete(HELLO)  # Puts the price in the cache.
+    script = f"""
+import asyncio, sys
+from sekisho.models import OpenAIChat
+from sekisho.transcript import User
+model = OpenAIChat("gpt-5", base_url="{server.url}")
+assert not sys.modules.keys() & {{"aiohttp", "genai_prices"}}
+assert asyncio.run(model.acomplete([User("Hi")])).usage.usd == model.complete([User("Hi")]).usage.usd > 0
+assert model.context_window and "genai_prices" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-W", "error", "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
