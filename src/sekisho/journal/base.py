@@ -30,7 +30,7 @@ class Writer(ABC):
 class Journal(ABC):
     """A store of threads, from `open_journal`. Threads and event loops can share one.
 
-    `writer`, `thread_of` and `release` are the runtime's own, and may change.
+    `writer`, `thread_of`, `tail` and `release` are the runtime's own, and may change.
     """
 
     durable = True  # Whether it outlives the process.
@@ -113,6 +113,11 @@ class Journal(ABC):
         """The thread that holds a run, or None if there is no such run."""
         span = await self._run(run_id) if _is_name(run_id) else None
         return span.info.thread if span else None
+
+    async def tail(self, run_id: str, seen: int) -> Sequence[Entry]:
+        """A run's own entries, after the first `seen` of them."""
+        span = await self._locate(run_id, None)
+        return await self._read(span.info.thread, span.start + seen, span.stop)
 
     def release(self, thread: str) -> None:  # noqa: B027
         """A hint that nobody named this thread and its run is over, so a journal short of room may forget it."""

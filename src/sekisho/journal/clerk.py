@@ -37,6 +37,7 @@ class Clerk:
     def _reset(self) -> None:
         self._holders: dict[str, object] = {}
         self._connected = self._serving = False
+        self._unreachable: Exception | None = None
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._starting, self._working = threading.Lock(), threading.Lock()
 
@@ -51,13 +52,12 @@ class Clerk:
     def connect(self) -> None:
         if self._connected and not self.store.intact():
             self._disconnect()
-        if not self._connected:
-            try:
-                self.store.open()
-            except BaseException:
-                self.store.close()
-                raise
-            self._connected = True
+        if not (self._connected or self._unreachable):
+            self._unreachable = self._attempt(self.store.open)
+            self._connected = not self._unreachable
+        if self._unreachable:  # Jobs that came together share the answer, rather than each waiting for it in turn.
+            self.store.close()
+            raise type(self._unreachable)(*self._unreachable.args)
 
     def take(self, thread: str, holder: object) -> None:
         self.connect()
@@ -100,13 +100,14 @@ class Clerk:
     def _serve(self) -> None:
         while jobs := self._next_jobs():
             with self._working:
+                self._unreachable = None
                 # Writes go first, which keeps each holder's jobs in order: none comes after giving its thread back.
                 writes, others = [job for job in jobs if job.writes], [job for job in jobs if not job.writes]
                 outcomes = [*self._commit(writes), *(self._attempt(job.work) for job in others)]
                 if not (self._holders or self.store.linger) and self._jobs.empty():
                     self._disconnect()
             for job, outcome in zip([*writes, *others], outcomes, strict=True):
-                job.done.set_exception(outcome) if isinstance(outcome, Exception) else job.done.set_result(outcome)
+                (job.done.set_exception if isinstance(outcome, Exception) else job.done.set_result)(outcome)
 
     def _next_jobs(self) -> list[_Job]:
         """All that are waiting. None if the thread has been idle long enough to end."""

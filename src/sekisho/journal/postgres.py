@@ -68,8 +68,7 @@ class Postgres(Store):
         if self._tables() is None:
             self._create()
         self._scope = self._tables()  # Advisory locks span a database, which may have a journal in each schema.
-        (version,) = self.execute("SELECT max(version) FROM sekisho_format").fetchone()
-        if version is None:
+        if (version := self._version()) is None:
             raise self.corrupt("its format version is missing")
         codec.check_format(version, f"The journal {self.name}")
 
@@ -80,7 +79,7 @@ class Postgres(Store):
 
     def intact(self) -> bool:
         try:
-            return bool(self.execute("SELECT 1"))
+            return self._version() == codec.FORMAT  # A newer Sekisho may have upgraded it meanwhile.
         except Exception:
             return False
 
@@ -116,6 +115,9 @@ class Postgres(Store):
 
     def _number(self, thread: str) -> int:
         return lock_number(f"{self._scope}/{thread}")
+
+    def _version(self) -> int | None:
+        return next((version for (version,) in self.execute("SELECT version FROM sekisho_format")), None)
 
     def _tables(self) -> int | None:
         """A number that tells this journal from others in the database, if its tables exist."""

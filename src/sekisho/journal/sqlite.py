@@ -85,10 +85,7 @@ class SQLite(Store):
     def explain(self, error: Exception) -> JournalError:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == sqlite3.SQLITE_NOTADB:
-            return JournalError(
-                f"{self.name} is not a Sekisho journal, or its start is corrupt. It was left untouched. "
-                "Name another file."
-            )
+            return self._not_ours("is not a Sekisho journal, or its start is corrupt")
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
             return self.corrupt(str(error))
         if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
@@ -125,10 +122,9 @@ class SQLite(Store):
         if owner == APPLICATION_ID:
             codec.check_format(version, f"The journal {self.name}")
         elif owner or version or tables:
-            raise JournalError(
-                f"{self.name} is another program's SQLite file, not a Sekisho journal. It was left untouched. "
-                "Name another file."
-            )
+            raise self._not_ours("is another program's SQLite file, not a Sekisho journal")
+        elif self._path.stat().st_size == 1:  # SQLite takes such a file for an empty one.
+            raise self._not_ours("is not a Sekisho journal")
         return not owner
 
     def _create(self) -> None:
@@ -151,6 +147,9 @@ class SQLite(Store):
                         self.execute(statement)
         finally:
             locks.release(self._lock_file, CREATING)
+
+    def _not_ours(self, finding: str) -> JournalError:
+        return JournalError(f"{self.name} {finding}. It was left untouched. Name another file.")
 
     def _held_up(self) -> JournalError:
         return JournalError(

@@ -1,0 +1,100 @@
+"""Guarantee 8 for any replies, cut short at any points."""
+
+import asyncio
+import contextlib
+import itertools
+import tempfile
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sekisho import Agent, Context, JournalError, tool
+from sekisho.journal import open_journal
+from sekisho.testing import call
+from sekisho.transcript import Called, Reply, ToolResult
+from tests.journal import office
+from tests.journal.office import effects, following, see_through, writes
+from tests.journal.victims import at_boundaries
+
+TOOLS = [office.look_up, office.pay, office.notify, office.doomed_order]
+
+
+@tool(effect="workflow")
+async def pay_twice(to: str, ctx: Context) -> str:
+    """Make the same step twice, side by side with others."""
+    await asyncio.gather(*(ctx.call(each, to=to) for each in (office.pay, office.notify, office.pay)))
+    return "Paid twice."
+
+
+@tool(effect="workflow")
+async def careless(to: str, ctx: Context) -> str:
+    """Swallow whatever a step raises, and go on."""
+    for step in (office.doomed_order, office.pay):
+        with contextlib.suppress(Exception):
+            await ctx.call(step, to=to)
+    return "Fine."
+
+
+def scripts(*more):
+    names = st.sampled_from(["pay", "notify", "pay_twice", "doomed_order", "careless", "no_such_tool"])
+    calls = st.one_of(
+        st.builds(call, names, to=st.sampled_from(["a", "b", "boss"])),
+        st.sampled_from([call("look_up", topic="x"), call("pay", to=None), *more]),
+    )
+    unclean = st.builds(lambda each: Reply(calls=(each,), stop="length"), calls)
+    return st.lists(st.lists(calls, min_size=1, max_size=3) | unclean, min_size=1, max_size=3)
+
+
+def agent_for(script, clerks_script, journal):
+    tools = [*TOOLS, pay_twice, careless]
+    clerk = Agent(following(*clerks_script, "Filed."), tools=tools, retries=9).as_tool(name="clerk", summary="Files.")
+    return Agent(following(*script, "Done."), tools=[*tools, clerk], journal=journal, retries=9)
+
+
+async def cut_short(script, clerks_script, journal, books, how, boundary):
+    """A journal that takes no more from some boundary on is left just as a killed process would leave it."""
+    counter, untouched = itertools.count(), journal.writer
+
+    def reached(*_):
+        number = next(counter)
+        if how == "crash" and number >= boundary:
+            raise JournalError("The power went.")
+        if how == "cancel" and number == boundary:
+            asyncio.get_running_loop().call_soon(task.cancel)
+
+    task = asyncio.create_task(
+        see_through(agent_for(script, clerks_script, at_boundaries(journal, reached)), "r", books)
+    )
+    with contextlib.suppress(JournalError, asyncio.CancelledError):
+        await task
+    journal.writer = untouched
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(office, "PAUSE", 0)
+
+
+@settings(max_examples=150)
+@given(
+    script=scripts(call("clerk", task="File it.")),
+    clerks_script=scripts(),
+    cuts=st.lists(st.tuples(st.sampled_from(["crash", "crash", "cancel"]), st.integers(0, 24)), min_size=1, max_size=5),
+)
+async def test_interruptions_change_nothing_about_what_gets_done(script, clerks_script, cuts):
+    with tempfile.TemporaryDirectory() as folder:
+        books, journal = f"{folder}/books", open_journal(None)
+        calm = await see_through(agent_for(script, clerks_script, None), "r", f"{folder}/calm")
+        for how, boundary in cuts:
+            await cut_short(script, clerks_script, journal, books, how, boundary)
+        result = await see_through(agent_for(script, clerks_script, journal), "r", books)
+        assert effects(books) == writes(result.transcript)[1]
+        if calm.status == "done":  # A model stuck on one failing call is counted afresh after an interruption.
+            assert (result.status, result.state.get("notified")) == ("done", calm.state.get("notified"))
+            assert effects(books) == effects(f"{folder}/calm")
+            assert result.usage.requests == calm.usage.requests
+    answered = Counter(entry.call_id for entry in result.transcript if isinstance(entry, ToolResult))
+    assert set(answered.values()) == {1}
+    assert {entry.call.id for entry in result.transcript if isinstance(entry, Called)} <= answered.keys()
