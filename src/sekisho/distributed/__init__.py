@@ -1,0 +1,10 @@
+"""Runs on many machines: the journal holds each run, and Temporal sees to it that some worker goes on with it."""
+
+from sekisho.errors import require
+
+require("temporalio", "temporal")
+
+from sekisho.distributed.client import Client  # noqa: E402
+from sekisho.distributed.worker import Worker  # noqa: E402
+
+__all__ = ["Client", "Worker"]
