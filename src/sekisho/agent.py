@@ -194,6 +194,13 @@ class Agent:
     ) -> AsyncIterator[Event]:
         return events_of(lambda listener: self._runner.resume(run_id, decisions or {}, output, listener))
 
+    def fork(self, run_id: str, *, step: int) -> str:
+        """Copy a run as it stood before its `step`-th request, into a new thread. Resume the id that this returns."""
+        return block_on(self.afork(run_id, step=step))
+
+    async def afork(self, run_id: str, *, step: int) -> str:
+        return await self._runner.fork(run_id, step)
+
     def map(
         self,
         prompts: Iterable[str],

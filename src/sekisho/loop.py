@@ -6,6 +6,7 @@ sub-agent and a replay are all this same code.
 
 import asyncio
 import contextlib
+import hashlib
 import math
 import time
 from collections.abc import Sequence
@@ -22,7 +23,9 @@ from sekisho.harness.run import Halted, Paused
 from sekisho.models.errors import ContextLengthError
 from sekisho.tools.content import valid_text
 from sekisho.tools.contract import in_run
-from sekisho.transcript import Call, File, Finished, Reply, Started, User, new_id
+from sekisho.transcript import Call, File, Finished, Reply, Started, User
+
+OUT_OF_TIME = "seconds is used up."
 
 
 async def _loop(frame: Frame) -> Finished:
@@ -57,7 +60,8 @@ def begin(frame: Frame, prompt: str, files: Sequence[File], state: dict[str, Any
     frame.add(Started(frame.run.id, frame.setup.name, state, state_type, frame.output.spec))
     frame.add(User(valid_text(prompt), tuple(files)))
     if (first := frame.setup.first_tool) and not first.schema.get("required"):
-        frame.add(Reply(calls=(Call(new_id(), first.name),)))
+        call_id = hashlib.sha256(f"{frame.run.id}:{frame.scope}".encode()).hexdigest()[:9]  # The same in a replay.
+        frame.add(Reply(calls=(Call(call_id, first.name),)))
 
 
 async def drive(frame: Frame) -> Finished:
@@ -85,7 +89,7 @@ async def _until_stopped(frame: Frame) -> Finished:
     # A sub-agent minds its own clock only: the agents above it cancel it when theirs run out.
     first = min(frame.account.chain[:1] if frame.above else frame.account.chain, key=lambda each: each.deadline)
     left = first.deadline - time.monotonic()
-    out_of_time = Finished("exhausted", f"The budget of {first.budget.seconds} seconds is used up.")
+    out_of_time = Finished("exhausted", f"The budget of {first.budget.seconds} {OUT_OF_TIME}")
     try:
         async with asyncio.timeout(None if left == math.inf else left) as clock:
             return await _loop(frame) if left > 0 else out_of_time

@@ -16,7 +16,7 @@ from sekisho.harness.results import abandon
 from sekisho.harness.run import Halted, Run
 from sekisho.journal.base import Journal, Writer
 from sekisho.result import Result
-from sekisho.transcript import Decision, Delta, Entry, File, Finished, Resumed, Started, new_id
+from sekisho.transcript import Decision, Delta, Entry, File, Finished, Requested, Resumed, Started, new_id
 
 Listener = Callable[[Entry | Delta], None]
 
@@ -77,6 +77,23 @@ class Runner:
         async with self.journal.writer(thread) as writer:
             entries = entries_through(writer.entries, run_id)
             return await self._go_on(run_id, thread, writer, entries, decisions, output, listener)
+
+    async def fork(self, run_id: str, step: int) -> str:
+        entries = await self.journal.atranscript(run_id)
+        starts = [n for n, entry in enumerate(entries) if type(entry) is Started and not entry.parent]
+        asked = [
+            n for n, entry in enumerate(entries) if type(entry) is Requested and not entry.parent and n > starts[-1]
+        ]
+        if not 1 <= step <= len(asked):
+            raise SekishoError(f"Run {run_id} has steps 1 to {len(asked)}, so it cannot be forked at step {step}.")
+        fork, kept = new_id(12), list(entries[: asked[step - 1]])
+        kept.append(Finished("cancelled", f"Forked from {run_id} before step {step}.", time=kept[-1].time))
+        async with self.journal.writer(fork) as writer:
+            for number, (start, end) in enumerate(zip(starts, [*starts[1:], len(kept)], strict=True), 1):
+                copy = fork if number == len(starts) else f"{fork}-{number}"
+                renamed = [each.replace(run_id=copy) if type(each) is Started else each for each in kept[start:end]]
+                await writer.append(copy, renamed)
+        return fork
 
     async def _go_on(
         self,

@@ -190,7 +190,7 @@ async def _attempt(case: Case) -> bool:
     async with run.settling:
         if _overtaken(ctx) and case.tool.effect == "read":
             return False
-        await deliver(case, value, ctx.ruling)
+        await (run.stand_in.deliver if run.stand_in else deliver)(case, value, ctx.ruling)
     return True
 
 

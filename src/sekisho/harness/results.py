@@ -9,7 +9,7 @@ from sekisho.harness.ledger import CallState
 from sekisho.harness.rules import Ruling, pass_through, record_changes, state_changes
 from sekisho.harness.run import Run, log
 from sekisho.tools.content import render, valid_text, with_text
-from sekisho.transcript import Call, Finished, Pending, ToolResult, Verdict
+from sekisho.transcript import Call, Finished, Label, Pending, ToolResult, Verdict
 
 CONFIRMED = "This was interrupted, and has since been confirmed to have taken effect. Its result is not known."
 UNCERTAIN = "This was interrupted, and may or may not have taken effect. Do not repeat it without checking."
@@ -72,9 +72,8 @@ async def deliver(case: Case, value: Any, ruling: Ruling) -> None:
     hooks = frame.hooks["after_error" if failed else "after_tool"]
     passed = await pass_through(hooks, value, site, ruling, case.call, tool) if hooks else value
     changes = await state_changes(site, ruling, tool.name) if ruling.drafts else []
-    labels = () if tool._quarantined else tuple(sorted(tool.labels | frame.ledger.labels_within(case.call.id)))
     result = ToolResult(
-        case.call.id, "", tool.name, "error" if failed else "ok", labels=labels, filtered=passed is not value
+        case.call.id, "", tool.name, "error" if failed else "ok", labels=labels_of(case), filtered=passed is not value
     ).replace(parent=site.parent)
     if verdict := ruling.strictest():
         text = f"{tool.name} {'failed' if failed else 'ran'}, but its result is withheld: {verdict.reason}"
@@ -90,11 +89,16 @@ async def deliver(case: Case, value: Any, ruling: Ruling) -> None:
     frame.run.add(result, site.parent)
 
 
+def labels_of(case: Case) -> tuple[Label, ...]:
+    """A result carries its contract's labels, and those of all that was read to make it."""
+    inner = frozenset() if case.tool._quarantined else case.site.frame.ledger.labels_within(case.asked.id)
+    return tuple(sorted(case.tool.labels | inner))
+
+
 def _rendered(case: Case, value: Any, result: ToolResult) -> ToolResult:
-    if value is None and case.tool.returns is type(None):
-        return result.replace(text="Done.")
     try:
-        return render(str(value) if isinstance(value, Failure) else value, result, case.tool.max_result_chars)
+        value = str(value) if isinstance(value, Failure) else value
+        return render(value, case.tool.returns, result, case.tool.max_result_chars)
     except Exception as error:
         text = f"{case.tool.name} ran, but its result cannot be written as JSON: {error}"
         return with_text(result.replace(status="withheld"), text, case.tool.max_result_chars)

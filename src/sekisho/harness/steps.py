@@ -51,7 +51,7 @@ class ToolContext(RuleContext):
         case = self._step(tool, args)
         if self.undoing and not (case.state and case.state.result):
             raise ToolError(UNDOING)
-        return await self._make(case)
+        return await self.make(case)
 
     def compensate(self, tool: ToolLike | str, /, **args: Any) -> None:
         self._undo.append(case := self._step(tool, args, "undo-"))
@@ -72,7 +72,7 @@ class ToolContext(RuleContext):
         outcomes = []
         for case in reversed(self._undo):
             try:
-                await self._make(case)
+                await self.make(case)
                 outcomes.append(f"Undone with {case.tool.name}.")
             except ToolError as error:
                 outcomes.append(f"NOT undone: {case.tool.name} failed too. {error}")
@@ -98,7 +98,8 @@ class ToolContext(RuleContext):
             raise ToolError(f"{name} is not available.")
         return found
 
-    async def _make(self, case: Case) -> Any:
+    async def make(self, case: Case) -> Any:
+        """Pass a step through the gate, unless an earlier attempt already has its result."""
         if not (case.state and case.state.result):
             task = asyncio.create_task(self._pass(case))
             self._tasks.add(task)

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from sekisho.transcript import File, Record, ToolResult
 
 MAX_KEPT_CHARS = 10_000_000
+DONE = "Done."
 
 
 class Content(Record, frozen=True):
@@ -24,8 +25,10 @@ class Content(Record, frozen=True):
         return self
 
 
-def render(value: Any, result: ToolResult, max_chars: int) -> ToolResult:
+def render(value: Any, returns: Any, result: ToolResult, max_chars: int) -> ToolResult:
     """Fill in a result from a returned value."""
+    if value is None and returns is type(None):  # Elsewhere None means "not found", which null says better.
+        value = DONE
     if isinstance(value, File):
         value = Content(f"File: {value.name}", (value,))
     if isinstance(value, str):
@@ -51,6 +54,8 @@ def restore(result: ToolResult, returns: Any = Any) -> Any:
     Code gets this on the first attempt as well as after a resume, so that it behaves the same both times.
     """
     text = result.whole or result.text
+    if returns is type(None) and text == DONE:
+        return None
     if result.value is not None:
         with contextlib.suppress(msgspec.ValidationError, TypeError):
             return msgspec.convert(result.value, returns)
