@@ -1,0 +1,180 @@
+"""A client, with its worker in the same process."""
+
+import asyncio
+import contextlib
+import random
+
+import pytest
+from pydantic import BaseModel
+
+pytest.importorskip("temporalio", reason="the temporal extra is not installed")
+
+from sekisho import Agent, BusyError, Context, File, JournalError, Result, SekishoError, tool
+from sekisho.distributed import Client, Worker
+from sekisho.models.errors import UnavailableError
+from sekisho.testing import ScriptedModel, call
+from sekisho.transcript import Called
+from tests.journal.office import EFFECTS, effects, following, office
+from tests.journal.victims import cashier
+
+
+@pytest.fixture
+def pair(postgres, temporal, tmp_path):
+    """Makes a client for an agent, and a context in which a worker runs."""
+    url = postgres.new_journal()
+
+    def make(agent, **options):
+        agent = agent.replace(journal=url, name=tmp_path.name)
+
+        @contextlib.asynccontextmanager
+        async def working():
+            task = asyncio.create_task(Worker(agent, temporal, **options).run())
+            try:
+                yield
+            finally:
+                task.cancel()
+                with contextlib.suppress(asyncio.CancelledError):
+                    await task
+
+        return Client(agent, temporal), working()
+
+    return make
+
+
+async def test_start_watch_and_approve(pair, tmp_path):
+    client, working = pair(office(None))
+    run_id = await client.start("Work.", state={"books": str(tmp_path / "books")})
+    async with working:
+        *entries, paused = [event async for event in client.watch(run_id)]
+        assert isinstance(paused, Result) and tuple(entries) == paused.transcript
+        (asked,) = paused.pending
+        temporal = await client._link.connect()
+        described = await temporal.get_workflow_handle(f"sekisho-{tmp_path.name}/{run_id}").describe()
+        assert described.status.name == "COMPLETED"  # A paused run holds nothing.
+        for wrong in (client.approve(run_id, "other"), client.settle(run_id, asked.call.id, took_effect=True)):
+            with pytest.raises(SekishoError, match=r"not pending|use approve or reject"):
+                await wrong
+        await client.approve(run_id, asked.call.id)
+        done = await client.result(run_id)
+        await client.approve(run_id, asked.call.id)
+        assert (await client.result(run_id)).transcript == done.transcript
+    assert (done.output, done.state["notified"]) == ("All done.", ["a", "b", "c"])
+    assert effects(tmp_path / "books") == EFFECTS
+
+
+async def test_rejecting_and_cancelling_paused_runs(pair, tmp_path):
+    client, working = pair(cashier(None, approval=True))
+    async with working:
+        for run_id in ("rejected", "cancelled"):
+            await client.start("Pay.", run_id=run_id, state={"books": str(tmp_path / "books")})
+        await client.reject("rejected", (await client.result("rejected")).pending[0].call.id)
+        assert (await client.result("rejected")).output == "Done."
+        (asked,) = (await client.result("cancelled")).pending
+        await client.cancel("cancelled")
+        with pytest.raises(SekishoError, match="was cancelled"):
+            await client.approve("cancelled", asked.call.id)
+        await client.resume("cancelled")
+        assert (await client.result("cancelled")).pending == (asked,)
+    assert not effects(tmp_path / "books")
+
+
+class Total(BaseModel):
+    yen: int
+
+
+async def test_typed_answers_threads_and_prompts_past_temporals_limit(pair):
+    model = ScriptedModel('{"yen": 5}', "Again.")
+    client, working = pair(Agent(model))
+    scan = File("scan.png", random.Random(0).randbytes(5 << 20))
+    await client.start("Add up.", run_id="r", thread="t", output=Total, files=[scan])
+    assert await client.start("Add up.", run_id="r") == "r"
+    with pytest.raises(JournalError, match="another prompt"):
+        await client.start("Something else.", run_id="r")
+    with pytest.raises(BusyError):
+        await client.start("Too soon.", thread="t")
+    async with working:
+        assert (await client.result("r")).output == Total(yen=5)
+        assert (await client.result(await client.start("More.", thread="t"))).output == "Again."
+    assert model.requests[1].messages[0].files == (scan,)
+
+
+async def test_cancelling_a_queued_run_needs_no_worker(pair):
+    client, working = pair(Agent(model := ScriptedModel("Hello.")))
+    await client.start("Hi.", run_id="r")
+    await asyncio.wait_for(client.cancel("r"), 30)
+    async with working:
+        with pytest.raises(SekishoError, match="ended as cancelled"):
+            await client.result("r")
+        assert not model.requests
+        await client.resume("r")
+        assert (await client.result("r")).output == "Hello."
+
+
+@pytest.mark.parametrize(("grace", "status"), [(60, "done"), (0, "paused")])
+async def test_cancelling_gives_a_write_time_to_finish(pair, grace, status):
+    paid, through = [], asyncio.Event()
+
+    @tool
+    async def pay(ctx: Context) -> str:
+        """Pay."""
+        paid.append(True)
+        await through.wait()
+        return "Paid."
+
+    @tool(effect="read")
+    async def wait() -> None:
+        """Wait, unless the run has been resumed."""
+        await resumed.wait()
+
+    resumed = asyncio.Event()
+    client, working = pair(Agent(following([call("pay"), call("wait")], "Done."), tools=[pay, wait]), grace=grace)
+    async with working:
+        async with contextlib.aclosing(client.watch(await client.start("Pay.", run_id="r"))) as events:
+            while not isinstance(await anext(events), Called):
+                pass
+        cancelling = asyncio.create_task(client.cancel("r"))
+        await asyncio.wait([cancelling], timeout=1.5 if grace else None)
+        through.set()
+        await cancelling
+        with pytest.raises(SekishoError, match="ended as cancelled"):
+            await client.result("r")
+        resumed.set()
+        await client.resume("r")
+        assert (await client.result("r")).status == status
+    assert paid == [True]
+
+
+async def test_an_outage_is_retried_and_a_fault_is_not(pair):
+    client, working = pair(Agent(ScriptedModel(UnavailableError("Down."), ValueError("A bug."), "Hello.")))
+    async with working:
+        with pytest.raises(SekishoError, match=r"ended as failed.*ValueError: A bug"):
+            await client.result(await client.start("Hi.", run_id="r"))
+        await client.resume("r")
+        assert (await client.result("r")).output == "Hello."
+
+
+async def test_a_run_begun_without_temporal_goes_on_with_it(pair, tmp_path):
+    client, working = pair(cashier(None, approval=True))
+    local = cashier(client._journal, approval=True).replace(name=tmp_path.name)
+    paused = await local.arun("Pay.", state={"books": str(tmp_path / "books")})
+    assert (await client.result(paused.run_id)).transcript == paused.transcript
+    async with working:
+        await client.approve(paused.run_id, paused.pending[0].call.id)
+        assert (await client.result(paused.run_id)).output == "Done."
+
+
+async def test_a_worker_refuses_another_agents_run(pair, temporal, tmp_path):
+    client, working = pair(Agent(ScriptedModel("Hello.")))
+    other = Agent(ScriptedModel(), name="other", journal=client._journal)
+    stranger = Client(other, temporal, queue=f"sekisho-{tmp_path.name}")
+    async with working:
+        with pytest.raises(SekishoError, match=r"gave up.*Use two queues"):
+            await stranger.result(await stranger.start("Hi."))
+
+
+async def test_an_unknown_namespace_is_named(pair, monkeypatch, temporal, tmp_path):
+    monkeypatch.setenv("TEMPORAL_NAMESPACE", "nowhere")
+    agent = Agent(ScriptedModel(), journal=tmp_path / "runs.db")
+    for attempt in (Worker(agent, temporal).run(), Client(agent, temporal).start("Hi.")):
+        with pytest.raises(SekishoError, match="nowhere"):
+            await attempt
