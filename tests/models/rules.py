@@ -99,7 +99,8 @@ def without_markers(value):
 
 def sign(body, messages, thought):
     """A signature that is bound to the thought and to all that came before it."""
-    prefix = without_markers([body.get("system"), body.get("tools"), messages]) if is_new(body) else None
+    blocks = [[message["role"], block] for message in messages for block in message["content"]]
+    prefix = without_markers([body.get("system"), body.get("tools"), blocks]) if is_new(body) else None
     return hashlib.sha256(json.dumps([prefix, thought]).encode()).hexdigest()
 
 
@@ -126,8 +127,8 @@ def check_anthropic(body, issued):
         open_calls = {block["id"] for block in message["content"] if block["type"] == "tool_use"}
         assert not open_calls & seen, "an id used twice"
         seen |= open_calls
-        for block in message["content"]:
-            check_block(body, messages[:position], block)
+        for n, block in enumerate(message["content"]):
+            check_block(body, [*messages[:position], message | {"content": message["content"][:n]}], block)
     assert not open_calls, "a call without its result"
     check_thinking_setting(body)
 

@@ -28,7 +28,7 @@ def search(words):
     def search(word: str) -> list[str]:
         """Search the documents."""
         words.append(word)
-        return [] if word == "rare" else [word]
+        return [] if word == "rare" else [word, "and more " * 40]
 
     return search
 
@@ -65,7 +65,7 @@ async def test_a_tool_can_be_hidden_halfway(server, kind, search, words):
 async def test_history_can_be_trimmed_or_masked(server, kind, search, policy):
     server.will(*(searches(f"word{n}") for n in range(6)))
     assert (await Agent(server.model(kind), tools=[search], context=[policy]).arun("Go.")).output == "OK"
-    assert r"[\"word0\"]" in json.dumps(server.bodies[1]) and r"[\"word0\"]" not in json.dumps(server.bodies[-1])
+    assert r"[\"word0\"," in json.dumps(server.bodies[1]) and r"[\"word0\"," not in json.dumps(server.bodies[-1])
 
 
 async def test_a_thread_moves_through_every_provider_and_back(server, search, words, tmp_path):

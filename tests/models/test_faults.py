@@ -174,6 +174,11 @@ async def test_a_filter_that_strikes_after_the_finish_still_counts(server):
     assert (await server.model().acomplete(HELLO)).stop == "filtered"
 
 
+async def test_a_responses_reply_that_fills_the_limit_is_cut_off_whatever_llama_cpp_calls_it(server):
+    for name, limit, stop in (("qwen3", 20, "length"), ("qwen3", 21, "done"), ("gpt-5", 20, "done")):
+        assert (await server.model("responses", name, max_tokens=limit).acomplete(HELLO)).stop == stop
+
+
 async def test_groqs_rejected_call_is_a_reply_to_feed_back(server):
     error = {"code": "tool_use_failed", "message": "Missing 'word'.", "failed_generation": '{"wrod": 1}'}
     server.will(Raw({"error": error}, 400))

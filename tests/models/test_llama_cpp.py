@@ -44,6 +44,9 @@ async def test_a_reply_that_hits_the_limit_says_so(adapter):
 
 
 async def test_a_typed_answer(adapter):
+    if adapter is OpenAIResponses:
+        pytest.skip("llama.cpp does not enforce a schema on its Responses route")
+
     class Capital(BaseModel):
         city: str
 

@@ -18,6 +18,7 @@ class Habits(Record, frozen=True):
     max_tokens_field: str = "max_tokens"
     default_max_tokens: int = 4096
     stream_usage: bool = True
+    reports_cut_off: bool = False  # On the Responses API, llama.cpp calls a reply that hit the limit "completed".
     user_after_tool: bool = True
     needs_reasoning: bool = False
     needs_signatures: bool = False
@@ -33,6 +34,7 @@ _KNOWN: dict[str, dict[str, Any]] = {
     r"@api\.openai\.com |\.openai\.azure\.com | (ft:)?(gpt-\d|o\d)": {
         "system": "anywhere",
         "native_output": "always",
+        "reports_cut_off": True,
         "max_tokens_field": "max_completion_tokens",
     },
     r"[ /](gpt-[5-9]|o\d)": {"default_max_tokens": 16384},

@@ -166,6 +166,8 @@ class ResponsesReader(Reader):
             reason = (response.get("incomplete_details") or {}).get("reason") or status
             self.stop = _INCOMPLETE.get(reason, "error")
             self.error = f"The reply ended with the reason {reason!r}." if self.stop == "error" else ""
+        elif not self.codec.habits.reports_cut_off and self.usage.output_tokens == self.codec.max_tokens(self.request):
+            self.stop = "length"
         else:
             self.stop = self.stop or "done"
 
