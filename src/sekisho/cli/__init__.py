@@ -17,7 +17,14 @@ from sekisho.cli.text import one_line
 
 COMMANDS = {
     "run": "answer one prompt",
+    "chat": "talk with an agent",
+    "code": "work on the current folder with a coding agent",
     "exec": "run a program in a sandbox",
+    "runs": "list, export, import or delete runs",
+    "show": "look into a run",
+    "resume": "go on with a run that paused or was cut short",
+    "replay": "check a recorded run against today's code",
+    "lint": "check the contracts of an agent's tools",
     "doctor": "check what works on this machine",
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from sekisho.cli import attachments, options, outputs
-from sekisho.cli.failure import Exit, UsageError
+from sekisho.cli.failure import Exit, UsageError, as_usage_error
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_json, as_text
 from sekisho.sandbox import Engine, Execution, JavaScript, Python, Shell
@@ -33,10 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     engine, files = _engine(args), attachments.read(args.file)
-    try:
+    with as_usage_error(ValueError):  # An input that cannot be a variable.
         execution = engine.execute(_source(args), args.inputs, files=files)
-    except ValueError as error:  # An input that cannot be a variable.
-        raise UsageError(str(error)) from None
     errors = Screen(sys.stderr)
     if not args.json:
         _show(execution, Screen(sys.stdout), errors)
@@ -52,10 +50,8 @@ def _engine(args: argparse.Namespace) -> Engine:
     if args.workspace and args.file:
         raise UsageError("--file would overwrite what is in --workspace. Put the file there yourself.")
     given: dict[str, Any] = {"workspace": args.workspace, **options.grants_from(args)}
-    try:
+    with as_usage_error(ValueError):
         engine: Engine = ENGINES[language](**given)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
     return engine
 
 

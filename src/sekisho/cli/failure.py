@@ -1,7 +1,9 @@
 """How a command ends: exit codes, and errors as one line."""
 
+import contextlib
 import sysconfig
 import traceback
+from collections.abc import Iterator
 from enum import IntEnum
 from pathlib import Path
 
@@ -22,6 +24,15 @@ class Exit(IntEnum):
 
 class UsageError(SekishoError):
     """The command was given something that it cannot use, and nothing has been run."""
+
+
+@contextlib.contextmanager
+def as_usage_error(kind: type[Exception] = SekishoError) -> Iterator[None]:
+    """For where the library checks something that the user typed."""
+    try:
+        yield
+    except kind as error:
+        raise UsageError(str(error)) from None
 
 
 def explain(error: BaseException) -> str:

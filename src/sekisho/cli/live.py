@@ -27,7 +27,7 @@ class Watch:
         self.still = False  # Something else is drawing on the terminal, until the next reply.
         self._speech = speech
         self._draft = ""  # What has streamed and is not yet printed for good.
-        self._streamed = self._printed = False
+        self._streamed = False
         self._running: dict[str, str] = {}
         self._live: Live | None = None
         self._spinner = Spinner("dots", style="cyan")
@@ -83,14 +83,12 @@ class Watch:
             self._speech.write("\n" if draft and not draft.endswith("\n") else "")
         else:
             self._say(draft)
-        self._streamed = self._printed = False
+        self._streamed = False
 
     def _say(self, text: str) -> None:
         if self._speech and text.strip():
-            if self._printed:
-                self._speech.line()
+            self._speech.line()
             self._speech.console.print(Prose(text))
-            self._printed = True
 
     def _wait_for(self, doing: str) -> None:
         self._doing, self._since = doing, time.monotonic()
@@ -108,7 +106,7 @@ class Watch:
             shown = Prose(draft) if as_prose else Text(visible(draft[-MAX_DRAFT_CHARS:]), "dim")
             rows = console.render_lines(shown, options.update(height=None), pad=False)
             # What scrolls off the screen could not be drawn over.
-            for row in [*[[]] * self._printed, *rows][-max(console.height - 3, 1) if as_prose else -5 :]:
+            for row in [[], *rows][-max(console.height - 3, 1) if as_prose else -5 :]:
                 yield from (*row, Segment.line())
         spent = f" · {spend(self.usage)}" if self.usage.requests else ""
         self._spinner.text = Text(f"{self._doing} · {time.monotonic() - self._since:.0f} s{spent}", "dim")

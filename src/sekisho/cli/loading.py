@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -13,21 +14,27 @@ from sekisho.cli.failure import UsageError
 
 
 def load_agent(reference: str) -> Agent:
-    """The agent that a reference names. NAME is `agent` if left out, and may be a function that makes one."""
-    found = load(reference)
-    if callable(found) and not isinstance(found, type):
-        with contextlib.redirect_stdout(sys.stderr):
-            found = found()
-    if not isinstance(found, Agent):
+    if not isinstance(found := load(reference), Agent):
         raise UsageError(f"{reference} gives a {type(found).__name__}. Name an Agent, or a function that makes one.")
     return found
 
 
 def load(reference: str) -> Any:
-    source, name = split(reference)
+    """What a reference names or, if that is a plain function, what it returns. NAME is `agent` if left out."""
+    with contextlib.redirect_stdout(sys.stderr):  # Stdout is for the answer alone.
+        found = _find(*split(reference))
+        if not inspect.isfunction(found):
+            return found
+        try:
+            inspect.signature(found).bind()
+        except TypeError:
+            raise UsageError(f"{reference} is a function with parameters. Name one that needs none.") from None
+        return found()
+
+
+def _find(source: str, name: str) -> Any:
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # Stdout is for the answer alone.
-            module = _import_file(Path(source)) if _is_file(source) else _import_module(source)
+        module = _import_file(Path(source)) if _is_file(source) else _import_module(source)
     except SystemExit:
         raise SekishoError(f'{source} exits when imported. Put its script under if __name__ == "__main__":') from None
     if not hasattr(module, name):

@@ -5,12 +5,12 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 
-from sekisho import Agent
+from sekisho import Agent, Pending
 from sekisho.cli import interpreter, options, places
 from sekisho.cli.failure import UsageError
 from sekisho.cli.recipe import Recipe, journal_at
 from sekisho.journal import Journal, RunInfo, open_journal
-from sekisho.transcript import Entry, Started
+from sekisho.transcript import Entry, Finished, Started
 
 
 def add_run(parser: argparse.ArgumentParser, *, or_export: bool = True) -> None:
@@ -33,13 +33,14 @@ def chosen_journal(args: argparse.Namespace) -> Journal:
 class Recorded:
     """A run that has been made. Its agent's code is imported only if something here needs it."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, typed: str, args: argparse.Namespace) -> None:
         self._args, self._given = args, Recipe.of(args)
-        self.run_id: str = args.run
-        if os.path.isfile(args.run):
+        self.run_id = typed
+        self.is_export = os.path.isfile(typed)
+        if self.is_export:
             self.journal = open_journal(None)
-            self.run_id = self.journal.restore(args.run).run_id
-        elif args.run == "last":
+            self.run_id = self.journal.restore(typed).run_id
+        elif typed == "last":
             self.journal = self._cooked.journal if args.agent and not args.journal else chosen_journal(args)
             if not (latest := self.journal.runs(limit=1)):
                 raise UsageError("There are no runs yet. Make one with: sekisho run")
@@ -61,6 +62,16 @@ class Recorded:
     @cached_property
     def transcript(self) -> Sequence[Entry]:
         return self.journal.transcript(self.run_id)
+
+    @property
+    def ending(self) -> Finished | None:
+        """None for a run that is under way, or that crashed."""
+        last = self.transcript[-1]
+        return last if isinstance(last, Finished) and not last.parent else None
+
+    @property
+    def pending(self) -> Sequence[Pending]:
+        return self.ending.pending if self.ending else ()
 
     @property
     def agent(self) -> Agent:

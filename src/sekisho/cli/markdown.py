@@ -3,6 +3,7 @@
 from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.markdown import CodeBlock, Heading, Markdown
+from rich.segment import Segment
 from rich.syntax import Syntax
 
 from sekisho.cli.text import visible
@@ -33,6 +34,14 @@ class Prose(Markdown):
         super().__init__("", hyperlinks=False, justify="default")  # So a link shows where it leads.
         self.style = "none"
         self.parsed = _PARSER.parse(visible(text))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        """Without the blank lines that some blocks bring, since a reply is printed block by block."""
+        segments = [each for each in super().__rich_console__(console, options) if isinstance(each, Segment)]
+        rows = list(Segment.split_lines(segments))
+        filled = [number for number, row in enumerate(rows) if any(segment.text.strip() for segment in row)]
+        for row in rows[filled[0] : filled[-1] + 1] if filled else ():
+            yield from (*row, Segment.line())
 
 
 def split_settled(text: str) -> tuple[str, str]:

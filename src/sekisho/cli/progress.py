@@ -12,71 +12,86 @@ MAX_INLINE_CHARS, MAX_LINE_CHARS = 80, 400
 ARGUMENT_LINES, RESULT_LINES = 40, 8
 SOURCE_ARGUMENTS = ("code", "command")
 STATUS_STYLES = {"ok": "dim", "error": "red", "denied": "red"}
+DECISIONS = {  # By whether the call was uncertain, and the answer.
+    (False, True): "was approved",
+    (False, False): "was rejected",
+    (True, True): "is said to have taken effect",
+    (True, False): "is said not to have taken effect",
+}
 DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
 class Progress:
     """Prints calls, results and refusals, indented by how deep they are. Unless `whole`, long ones are shortened.
 
-    An answer is left for the caller to print, unless it is sent back.
+    An answer is left for the caller to print, unless it is sent back. `decisions` are shown only on request, since
+    whoever watches a run has just made them.
     """
 
-    def __init__(self, screen: Screen, *, whole: bool = False) -> None:
-        self.screen, self._whole = screen, whole
+    def __init__(self, screen: Screen, *, whole: bool = False, decisions: bool = False) -> None:
+        self.screen, self._whole, self._decisions = screen, whole, decisions
         self.reviewed: set[str] = set()  # Calls that a person has just been shown in full.
         self._depths = {"": -1}
         self._unshown: dict[str, Call] = {}
+        self._verdicts: dict[str, Verdict] = {}
         self._latest = ""  # The call that the last lines were about.
         self._answer = ""
 
+    def indent_of(self, entry: Entry) -> str:
+        return "  " * (self._depths.get(entry.parent.partition("#")[0], 0) + 1)
+
     def show(self, entry: Entry) -> None:
-        indent = "  " * (self._depths.get(entry.parent.partition("#")[0], 0) + 1)
+        indent = self.indent_of(entry)
         match entry:
             case Reply():
                 self._unshown |= {call.id: call for call in entry.calls}
                 self._answer = "" if entry.calls else entry.text
                 if entry.calls:
-                    self._block(entry.text, indent, most=ARGUMENT_LINES)
+                    self.block(entry.text, indent)
             case Called(call=call):
                 self._call(call, indent)
             case Verdict(call=Call() as call):
-                self._unshown[call.id] = call
-            case Decision() if entry.call_id not in self.reviewed:
+                self._unshown.setdefault(call.id, call)
+                self._verdicts[call.id] = entry
+            case Decision() if self._decisions:
                 self._decision(entry, indent)
             case ToolResult():
                 self._result(entry, indent)
             case Feedback():
-                self._block(self._answer, indent)
+                self.block(self._answer, indent)
                 self._marked(self._shortened(entry.text, 2 * RESULT_LINES, "yellow"), indent, "↩ ")
-            case Failed():
-                self.screen.line(indent, (f"✗ The request failed: {one_line(entry.error, 200)}", "red"))
+            case Failed() if entry.too_long:  # Any other failure ends the run or the call, which then reports it.
+                self.screen.line(indent, ("The request was too long for the model.", "yellow"))
             case Summary():
                 self.screen.line(indent, ("Earlier messages were summarised.", "dim"))
 
     def _call(self, call: Call, indent: str) -> None:
-        self._unshown.pop(call.id, None)
+        asked = self._unshown.pop(call.id, call)
         self._depths[call.id], self._latest = len(indent) // 2, call.id
-        if call.name == "edit_file" and not self._whole:  # Its result is a diff, which says the same better.
-            call = call.replace(args={name: value for name, value in call.args.items() if name not in ("old", "new")})
+        if not self._whole:  # Defaults are left out, and so is what an edit's result shows better, as a diff.
+            telling = asked.args.keys() - ({"old", "new"} if call.name == "edit_file" else set())
+            call = call.replace(args={name: value for name, value in call.args.items() if name in telling})
         inline, blocks = arguments_of(call)
         inline = inline if self._whole else clip(inline, MAX_LINE_CHARS)
         self.screen.line(indent, ("● ", "cyan"), (one_line(call.name, 80), "bold"), inline and f" {inline}")
         for name, text in () if call.id in self.reviewed else blocks.items():
             if len(call.args) > 1:
                 self.screen.line((f"{indent}  {one_line(name, 80)}:", "dim"))
-            self._block(text, f"{indent}  │ ", most=ARGUMENT_LINES)
+            self.block(text, f"{indent}  │ ")
 
     def _decision(self, decision: Decision, indent: str) -> None:
-        if call := self._unshown.get(decision.call_id):
-            answer = "yes" if decision.answer else "no"
-            self.screen.line(indent, (f"◆ {one_line(call.name, 80)} was held, and the answer was {answer}.", "yellow"))
+        if (held := self._verdicts.get(decision.call_id)) and held.call:
+            said = f"◆ {held.call.name} {DECISIONS[held.kind == 'uncertain', decision.answer]}. {held.reason}"
+            self.screen.line(indent, (one_line(said, MAX_LINE_CHARS), "yellow"))
 
     def _result(self, result: ToolResult, indent: str) -> None:
         if call := self._unshown.get(result.call_id):
             self._call(call, indent)
         if result.status != "ok" or not result.text.startswith("--- "):
-            remarks = [result.name] * (self._latest != result.call_id) + [result.status] * (result.status != "ok")
-            text = ": ".join([*remarks, result.text.strip("\n")])
+            verdict = self._verdicts.get(result.call_id) if result.status == "denied" else None
+            status = f"denied ({', '.join(verdict.by)})" if verdict and verdict.by else result.status
+            remarks = [result.name] * (self._latest != result.call_id) + [status] * (status != "ok")
+            text = ": ".join([*remarks, result.text.strip("\n").removeprefix("Denied: ")])
             lines = self._shortened(text, RESULT_LINES, STATUS_STYLES.get(result.status, "yellow"))
         elif result.call_id in self.reviewed:
             lines = [("Changed as shown.", "dim")]
@@ -86,11 +101,11 @@ class Progress:
         self._latest = ""
 
     def _marked(self, lines: Sequence[Span], indent: str, mark: str) -> None:
-        self.screen.quote(lines, " " * len(indent + mark), first=indent + mark)
+        self.screen.quote(lines, " " * len(indent + mark), first=indent + mark, crop=len(lines) > 5 and not self._whole)
 
-    def _block(self, text: str, margin: str, most: int = RESULT_LINES) -> None:
+    def block(self, text: str, margin: str) -> None:
         if text.strip():
-            self.screen.quote(self._shortened(text, most, ""), margin)
+            self.screen.quote(self._shortened(text, ARGUMENT_LINES, ""), margin)
 
     def _shortened(self, text: str, most: int, style: str) -> list[tuple[str, str]]:
         """The beginning and the end, which is where an error or a total is."""

@@ -16,7 +16,7 @@ import msgspec
 
 from sekisho import Agent, Budget, Context, File, SekishoError
 from sekisho.cli import attachments, loading, places
-from sekisho.cli.failure import UsageError
+from sekisho.cli.failure import UsageError, as_usage_error
 from sekisho.context import Summarize, View
 from sekisho.journal import Journal, open_journal
 from sekisho.models import Model, resolve
@@ -53,6 +53,10 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     def replace(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)
 
+    def is_like(self, other: Self) -> bool:
+        """Whether both make the same agent in the same folder, whatever their options."""
+        return (self.folder, self.agent, self.coder is None) == (other.folder, other.agent, other.coder is None)
+
     @property
     def attached(self) -> list[File]:
         """Read once, since a file may be a pipe."""
@@ -79,10 +83,8 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         if self.coder is not None:
             from sekisho.cli.coder import coder
 
-            try:
+            with as_usage_error(ValueError):  # A grant that the sandbox refuses.
                 return coder(model_named(self.model), self.folder, **self.coder)
-            except ValueError as error:  # A grant that the sandbox refuses.
-                raise UsageError(str(error)) from None
         from sekisho.cli.interpreter import interpreter
 
         return interpreter(model_named(self.model), self.attached)
@@ -119,10 +121,8 @@ def model_named(name: str) -> Model:
 
 
 def journal_at(location: str) -> Journal:
-    try:
+    with as_usage_error():
         return open_journal(location)
-    except SekishoError as error:
-        raise UsageError(str(error)) from None
 
 
 def compacting(agent: Agent) -> Agent:

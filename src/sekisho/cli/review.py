@@ -29,7 +29,12 @@ class Review:
 
     def ask(self, pending: Pending) -> bool | None:
         """The person's decision, or None if they leave it for later."""
+        before = self._screen.lines_printed
         self.show(pending)
+        if (rows := self._screen.lines_printed - before) >= self._screen.console.height - 1:
+            self._screen.line(
+                (f"  That is {rows:,} lines, more than the screen holds. Scroll up to read all.", "yellow")
+            )
         if pending.kind == "uncertain":
             # No yes or no here: a yes from habit would leave a write undone for good.
             answer = self._choose("Did it take effect?", {"t": "took effect", "r": "run it again", "l": "later"})

@@ -1,6 +1,7 @@
 """Printing. All that goes through here is taken as text, never as markup or control codes."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
@@ -17,6 +18,7 @@ class Screen:
     """One stream. It is `plain`, with no escape sequence at all, unless it is a terminal that wants colour."""
 
     def __init__(self, stream: TextIO) -> None:
+        self.lines_printed = 0
         self.is_terminal = stream.isatty()
         self.plain = not self.is_terminal or bool(os.environ.get("NO_COLOR")) or os.environ.get("TERM") == "dumb"
         self.console = Console(
@@ -31,6 +33,7 @@ class Screen:
     def line(self, *spans: Span) -> None:
         """Print spans side by side. Wrapping is left to the terminal, so that a command can be copied whole."""
         styled = [(span, "") if isinstance(span, str) else span for span in spans]
+        self.lines_printed += 1
         if self.plain:
             self.write("".join(text for text, _ in styled) + "\n")
         else:
@@ -40,13 +43,13 @@ class Screen:
         self.console.file.write(visible(text))
         self.console.file.flush()
 
-    def quote(self, lines: Iterable[Span], margin: str, first: str = "") -> None:
+    def quote(self, lines: Iterable[Span], margin: str, first: str = "", crop: bool = False) -> None:
         """Print lines behind a margin, which wrapped lines get too, so that none can pass for the program's own."""
         width = max(self.console.width - cell_len(margin), 10)
         for line in lines:
             text, style = (line, "") if isinstance(line, str) else line
             text = visible(text.removesuffix("\r")).expandtabs(4)
-            for row in (chop_cells(text, width) or [""]) if self.is_terminal else [text]:
+            for row in ([_cropped(text, width)] if crop else _wrapped(text, width)) if self.is_terminal else [text]:
                 self.line((first or margin, "dim"), (row, style))
                 first = ""
 
@@ -62,6 +65,21 @@ class Screen:
                 padding = " " * (width - cell_len(text))
                 spans += [(padding + text if title in right else text + padding, style), "  "]
             room = max(self.console.width - sum(widths[:-1]) - 2 * len(leading), 20)
-            if self.is_terminal and cell_len(last) > room:
-                last = chop_cells(last, room - 1)[0] + "…"
-            self.line(*spans, (last, last_style))
+            self.line(*spans, (_cropped(last, room) if self.is_terminal else last, last_style))
+
+
+def _cropped(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else chop_cells(text, width - 1)[0] + "…"
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    """Broken after a space where there is one. Every character stays."""
+    words = (piece for word in re.findall(r"\S+ *| +|\s", text) for piece in chop_cells(word, width))
+    rows, room = [""], width
+    for word in words:
+        if (needed := cell_len(word)) > room:
+            rows.append("")
+            room = width
+        rows[-1] += word
+        room -= needed
+    return rows

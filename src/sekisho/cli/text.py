@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from typing import TYPE_CHECKING, Any
 
 import pydantic_core
@@ -61,3 +62,7 @@ def spend(usage: "Usage") -> str:
     """Such as "2 steps · 1,204 tokens · $0.0031". A price that is unknown, or nothing, is left out."""
     parts = [counted(usage.requests, "step"), counted(usage.total_tokens, "token")]
     return " · ".join([*parts, f"${usage.usd:.4f}"] if usage.usd else parts)
+
+
+def when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))

@@ -1,0 +1,39 @@
+"""Work on the current folder with a coding agent. It reads AGENTS.md, and asks before each edit and command.
+
+Its file tools and its shell are confined to the folder. With a PROMPT it does that one task; without, it is a chat.
+"""
+
+import argparse
+
+from sekisho.cli import options
+from sekisho.cli.conversation import Conversation, add_thread, thread_for
+from sekisho.cli.failure import UsageError
+from sekisho.cli.outcome import see_through
+from sekisho.cli.recipe import Recipe
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help='a task, or "-" to read it from standard input')
+    parser.add_argument("--verify", default="", metavar="CMD", help="accept no answer until this command passes")
+    parser.add_argument(
+        "-y", "--yes", action="store_true", help="ask only about what could run outside the sandbox, such as git hooks"
+    )
+    options.add_model(parser)
+    add_thread(parser)
+    options.add_json(parser)
+    options.add_quiet(parser)
+    options.add_journal(parser)
+    options.add_grants(parser)
+    options.add_budget(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    asked = Recipe.of(args, coder={"verify": args.verify, "ask": not args.yes, **options.grants_from(args)})
+    if args.prompt is None:
+        if args.json or args.quiet:
+            raise UsageError("--json and --quiet need a PROMPT.")
+        return Conversation(args, asked).hold()
+    prompt = options.prompt_from(args.prompt)
+    agent, recipe = asked.cook()
+    thread = thread_for(args, agent.journal, recipe) if args.thread or args.latest else None
+    return see_through(args, recipe, None, lambda driver: driver.start(agent, recipe, prompt, thread=thread))

@@ -1,0 +1,201 @@
+"""A thread held at the terminal, for `chat` and `code`. A method named do_X is the command /X."""
+
+import argparse
+import collections
+import inspect
+import re
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from sekisho import Result, Usage
+from sekisho.cli import attachments, options
+from sekisho.cli.driver import Driver
+from sekisho.cli.failure import Exit, UsageError, explain
+from sekisho.cli.live import Watch
+from sekisho.cli.outcome import explain_ending
+from sekisho.cli.recipe import Recipe, compacting, model_named
+from sekisho.cli.request import show_tokens
+from sekisho.cli.screen import Screen
+from sekisho.cli.text import as_text, counted, one_line, spend
+from sekisho.context import steps
+from sekisho.journal import Journal, RunInfo
+from sekisho.transcript import Reply, new_id
+
+KEYS = {
+    "Alt-Enter": "break a line",
+    "Ctrl-R": "search earlier prompts",
+    "Ctrl-C": "stop the step, and keep the conversation",
+    "Ctrl-D": "leave",
+}
+MAX_SEARCHED_RUNS = 1000
+
+
+def add_thread(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--thread", type=options.name, metavar="NAME", help="a conversation to continue or begin")
+    which.add_argument(
+        "-c", "--continue", dest="latest", action="store_true", help="continue this agent's last one in this folder"
+    )
+
+
+def thread_for(args: argparse.Namespace, journal: Journal, recipe: Recipe) -> str:
+    if not args.latest:
+        return str(args.thread or new_id(12))
+    for run in journal.runs(limit=MAX_SEARCHED_RUNS):
+        if (kept := Recipe.recall(run.run_id)) and kept.is_like(recipe):
+            return run.thread
+    raise UsageError("This agent has had no conversation in this folder. Name one with --thread; see: sekisho runs")
+
+
+class Conversation:
+    def __init__(self, args: argparse.Namespace, recipe: Recipe, out: Path | None = None) -> None:
+        self._agent, self._recipe = recipe.cook()
+        self._thread = thread_for(args, self._agent.journal, self._recipe)
+        self._state, self._unsent = vars(args).get("state"), recipe.attached
+        self._speech = Screen(sys.stdout)
+        self._screen = self._speech if self._speech.is_terminal else Screen(sys.stderr)
+        self._watch = Watch(self._screen, self._speech)
+        self._driver = Driver(self._recipe, self._screen, self._watch, out)
+        self._compact = self._leaving = False
+
+    def hold(self) -> int:
+        """Talk until the input ends. With no terminal to ask at, the first turn that is not done ends it too."""
+        from sekisho.cli.editor import prompts
+
+        code = Exit.DONE
+        with self._driver:
+            self._greet()
+            for text in prompts(self._commands()):
+                code = self._take(text)
+                if self._leaving or (code and not sys.stdin.isatty()):
+                    break
+        if self._agent.journal.durable and self._runs():
+            self._remark(f"Come back with --continue, or --thread {shlex.quote(self._thread)}")
+        return Exit.DONE if sys.stdin.isatty() else code
+
+    def _greet(self) -> None:
+        if not sys.stdin.isatty():
+            return
+        self._screen.line((one_line(self._agent.name), "bold"), (f" · {self._agent.model.name} · /help", "dim"))
+        if runs := self._runs():
+            self._remark(f"Continuing {self._thread}, after {counted(len(runs), 'turn')}. The last:")
+            self._watch.progress.block(runs[0].prompt, "> ")
+            said = (entry for entry in self._agent.journal.transcript(thread=self._thread) if type(entry) is Reply)
+            if runs[0].status == "done":
+                self._watch.progress.block([each for each in said if not each.parent][-1].text, "")
+            else:
+                self._remark(f"It is {runs[0].status}.")
+        self._screen.line()
+
+    def _take(self, text: str) -> Exit:
+        """One entry of the user's. Nothing that goes wrong in it ends the conversation."""
+        try:
+            if not (command := re.fullmatch(r"/([a-z]+)(?: +(.*))?", text)):
+                return self._ask(text)
+            return self._command(command[1], command[2] or "") or Exit.DONE
+        except KeyboardInterrupt:
+            self._screen.line()
+            self._remark("Stopped. Say what to do instead, or /resume.")
+            return Exit.INTERRUPTED
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            error.__notes__ = ["/resume tries again."] if hasattr(error, "__notes__") else []
+            self._screen.line((one_line(explain(error)), "red"))
+            return Exit.USAGE if isinstance(error, UsageError) else Exit.ERROR
+        finally:
+            if sys.stdin.isatty() and not self._leaving:
+                self._screen.line()
+
+    def _ask(self, text: str) -> Exit:
+        prompt, files = attachments.attach(text, self._unsent, in_sandbox=not self._recipe.agent)
+        agent, recipe = self._agent, self._recipe
+        if self._compact:
+            agent, recipe = compacting(agent), recipe.replace(compact=True)
+        given = {"thread": self._thread, "state": self._state, "files": files}
+        self._unsent, self._state, self._compact = [], None, False
+        return self._conclude(self._driver.start(agent, recipe, prompt, **given))
+
+    def _conclude(self, result: Result[Any]) -> Exit:
+        if result.status == "done" and not self._was_said(result):
+            self._speech.line(as_text(result.output))
+        if result.pending and self._driver.review.attended:
+            self._remark("Left undecided. /resume asks again; a new prompt drops it.")
+        else:
+            explain_ending(result, self._driver)
+        runs = self._runs()
+        total = sum((run.usage for run in runs), Usage())
+        self._remark(spend(result.usage) + (f"  (in all: {spend(total)})" if len(runs) > 1 else ""))
+        return Exit[result.status.upper()]
+
+    @staticmethod
+    def _was_said(result: Result[Any]) -> bool:
+        """It was not if a final tool gave the answer, or a hook changed it."""
+        last = next(each for each in reversed(result.transcript) if isinstance(each, Reply) and not each.parent)
+        return not last.calls and (not isinstance(result.output, str) or result.output.strip() == last.text.strip())
+
+    def _runs(self) -> Sequence[RunInfo]:
+        return self._agent.journal.runs(thread=self._thread, limit=sys.maxsize)
+
+    def _remark(self, text: str) -> None:
+        self._screen.line((text, "dim"))
+
+    def _commands(self) -> dict[str, str]:
+        methods = vars(Conversation).items()
+        return {f"/{name[3:]}": method.__doc__ or "" for name, method in methods if name.startswith("do_")}
+
+    def _command(self, name: str, argument: str) -> Exit | None:
+        method: Callable[..., Exit | None] | None = getattr(self, f"do_{name}", None)
+        if method is None:
+            raise UsageError(f"There is no command /{name}. Choose from: {' '.join(self._commands())}")
+        if argument and not inspect.signature(method).parameters:
+            raise UsageError(f"/{name} takes nothing after it.")
+        return method(argument) if argument else method()
+
+    def do_context(self) -> None:
+        """what filled the last request"""
+        transcript = self._agent.journal.transcript(thread=self._thread) if self._runs() else ()
+        if not (last := collections.deque((step for step in steps(transcript) if not step.parent), maxlen=1)):
+            return self._remark("Nothing has been sent yet.")
+        show_tokens(last[0], self._screen)
+        if window := self._agent.model.context_window:
+            self._remark(f"{sum(last[0].tokens.values()) / window:.0%} of a window of {counted(window, 'token')}")
+        return None
+
+    def do_tools(self) -> None:
+        """the agent's tools"""
+        rows = [(tool.name, (tool.effect, "dim"), tool.summary) for tool in self._agent.tools]
+        self._screen.table(("TOOL", "EFFECT", "SUMMARY"), rows)
+
+    def do_model(self, name: str = "") -> None:
+        """the model; with a name, change it and keep the conversation"""
+        if name:
+            self._agent, self._recipe = self._agent.replace(model=model_named(name)), self._recipe.replace(model=name)
+        self._remark(f"The model is {self._agent.model.name}.")
+
+    def do_compact(self) -> None:
+        """send a summary in place of the conversation so far"""
+        self._compact = True
+        self._remark("The conversation will be summarised with your next prompt.")
+
+    def do_resume(self) -> Exit:
+        """go on with a turn that was stopped, failed or left undecided"""
+        if not (runs := self._runs()) or runs[0].status in ("done", "terminated", "exhausted"):
+            raise UsageError("There is no turn to go on with.")
+        return self._conclude(self._driver.resume(self._agent, runs[0].run_id, {}))
+
+    def do_new(self) -> None:
+        """begin another conversation"""
+        self._thread, self._unsent, self._compact = new_id(12), self._recipe.attached, False
+        self._remark("This is a new conversation.")
+
+    def do_help(self) -> None:
+        """these commands, and the keys"""
+        self._screen.table(("", ""), (self._commands() | KEYS).items())
+
+    def do_exit(self) -> None:
+        """leave"""
+        self._leaving = True

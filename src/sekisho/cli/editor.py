@@ -1,0 +1,91 @@
+"""Reading prompts: from a line editor at a terminal, else a line at a time."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.application import get_app
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
+from prompt_toolkit.filters import Condition, is_searching
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+
+from sekisho.cli import places
+
+
+def prompts(commands: Mapping[str, str]) -> Iterator[str]:
+    """What the user enters, until the end of input. `commands` are offered, with what they do, after a slash."""
+    read = _editor(commands) if sys.stdin.isatty() else _next_line
+    while True:
+        try:
+            if text := read().strip():
+                yield text
+        except EOFError:
+            return
+
+
+def _next_line() -> str:
+    if not (line := sys.stdin.buffer.readline()):
+        raise EOFError
+    return line.decode("utf-8-sig", "replace")
+
+
+def _editor(commands: Mapping[str, str]) -> Callable[[], str]:
+    os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")  # A terminal that does not answer would stall each prompt.
+    session: PromptSession[str] = PromptSession(
+        [("ansigreen bold", "> ")],
+        multiline=True,
+        prompt_continuation="  ",
+        history=_history(),
+        completer=_Commands(commands),
+        complete_while_typing=Condition(lambda: get_app().current_buffer.text.startswith("/")),
+        key_bindings=_keys(),
+        enable_open_in_editor=True,
+        enable_suspend=True,
+        output=create_output(always_prefer_tty=True),
+    )
+
+    def read() -> str:
+        try:
+            return session.prompt()
+        except KeyboardInterrupt:
+            if not session.default_buffer.text:
+                print("Ctrl-D or /exit leaves.", file=sys.stderr)
+            return ""
+
+    return read
+
+
+def _history() -> History:
+    with contextlib.suppress(OSError):
+        return FileHistory(places.private_file("history"))
+    return InMemoryHistory()
+
+
+def _keys() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter", filter=~is_searching)
+    def send(event: KeyPressEvent) -> None:
+        event.current_buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def break_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    return keys
+
+
+class _Commands(Completer):
+    def __init__(self, commands: Mapping[str, str]) -> None:
+        self._commands = commands
+
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterable[Completion]:
+        if (typed := document.text).startswith("/"):
+            for name, described in self._commands.items():
+                if name.startswith(typed) and name != typed:
+                    yield Completion(name, -len(typed), display_meta=described)
