@@ -82,7 +82,8 @@ def test_an_interpreter_that_dies_between_calls_is_noticed(workspace):
         (worker,) = working_in(workspace)
         os.kill(int(worker), signal.SIGKILL)
         eventually(lambda: not os.path.exists(f"/proc/{worker}"))
-        eventually(lambda: "before this ran" in str((done := session.execute("1")).notes) or done.status == "error")
+        assert "variables are gone" in session.execute("1").notes[0]
+        assert session.execute("2").value == 2
 
 
 def test_a_huge_allocation_spares_the_session():

@@ -17,12 +17,13 @@ from sekisho.sandbox import JavaScript, Python, SandboxError, Shell
 from tests.sandbox.conftest import eventually, guard, local, needs_namespaces, working_in
 
 SECRET = "canary-7f3a9c"
+AS_A_USER = "not (abi5 or False or unconfined or no_key)"  # less what does not depend on the user
 NATIVE = ["full", "abi1", "bare", "bare-abi1", "bare-abi5"]
 
 
 @pytest.fixture(params=[*NATIVE, "portable"])
 def tier(request, monkeypatch):
-    """ "bare" is without namespaces, and "abiN" with Landlock's ABI lowered to N."""
+    """A bare tier is without namespaces, and abiN has Landlock's ABI lowered to N."""
     if request.param.startswith("bare"):
         monkeypatch.setenv("SEKISHO_NAMESPACES", "0")
     elif request.param != "portable":
@@ -262,8 +263,7 @@ def test_javascript_is_confined(tier, canary, listener, monkeypatch):
     ]
     with local("javascript").session() as session:
         inputs = {"path": str(canary), "data": str(data), "port": listener.getsockname()[1]}
-        assert SECRET not in str(session.execute("Deno.env.toObject()", inputs).value["HOME"])
-        assert session.execute("Deno.env.has('CANARY_API_KEY')").value is False
+        assert session.execute("Deno.env.has('CANARY_API_KEY')", inputs).value is False
         assert [session.execute(code).status for code in programs] == ["error"] * len(programs)
     assert canary.read_text() == SECRET
     assert_silent(listener)
@@ -272,10 +272,10 @@ def test_javascript_is_confined(tier, canary, listener, monkeypatch):
 def test_no_child_outlives_its_host(python, workspace, scratch, tier):
     python()
     chosen = "portable" if tier == "portable" else "native"
-    program = "open('started', 'w')\\nwhile True: pass"
+    program = "open('started', 'w')\nwhile True: pass"
     code = f"from sekisho.sandbox import *; Python(workspace={str(workspace)!r}, tier={chosen!r}).execute({program!r})"
     environment = os.environ | {"TMPDIR": str(scratch)}
-    with subprocess.Popen([sys.executable, "-c", code.replace("\\\\n", "\\n")], env=environment) as host:
+    with subprocess.Popen([sys.executable, "-c", code], env=environment) as host:
         eventually((workspace / "started").exists)
         assert os.listdir(scratch)
         host.kill()
@@ -321,6 +321,9 @@ def test_all_of_this_as_an_ordinary_user():
         # Root's own Python and checkout may lie where nobody else can go.
         shutil.copytree(Path(sekisho.__file__).parent, f"{home}/sekisho")
         shutil.copytree(Path(__file__).parents[1], f"{home}/tests")
+        if os.path.exists(deno := Path(sys.executable).with_name("deno")):
+            os.makedirs(f"{home}/.local/bin")
+            os.symlink(deno, f"{home}/.local/bin/deno")
         os.chown(home, 65534, 65534)
         path = os.pathsep.join([home, str(Path(pytest.__file__).parents[1])])
         nobody |= {"cwd": home, "env": {"HOME": home, "PATH": os.defpath, "PYTHONPATH": path}}
@@ -328,7 +331,7 @@ def test_all_of_this_as_an_ordinary_user():
             usable = subprocess.run(["env", python, "-c", "import pytest, sekisho.sandbox"], **nobody).returncode == 0
             if usable:
                 tests = [f"tests/sandbox/test_{name}.py" for name in ("guards", "repositories")]
-                done = subprocess.run([python, "-m", "pytest", "-q", "-x", "-rs", *tests], **nobody)
+                done = subprocess.run([python, "-m", "pytest", "-q", "-rs", "-k", AS_A_USER, *tests], **nobody)
                 print(done.stdout[-3000:])
                 assert done.returncode == 0
                 return

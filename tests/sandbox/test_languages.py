@@ -4,7 +4,6 @@ import gzip
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -155,26 +154,30 @@ def test_the_shell_runs_pytest(workspace):
     assert "1 passed" in local("shell", workspace=workspace).execute(code).stdout
 
 
-def failures(engine, path, program):
+def failures(runner, path, program):
     with gzip.open(path, "rt") as lines:
         tasks = [json.loads(line) for line in lines]
     assert len(tasks) == 164
-    with ThreadPoolExecutor(2) as pool:
-        outcomes = pool.map(lambda task: engine.execute(program(task)), tasks)
-    return {
-        int(task["task_id"].split("/")[1]) for task, done in zip(tasks, outcomes, strict=True) if done.status != "ok"
-    }
+    return {int(task["task_id"].split("/")[1]) for task in tasks if runner.execute(program(task)).status != "ok"}
 
 
-@both_tiers
-def test_humaneval_python(kind, data):
-    program = "{prompt}{canonical_solution}\n{test}\ncheck({entry_point})".format_map
-    assert failures(local(kind), data / "humaneval/python.jsonl.gz", program) == set()
+PYTHON = "{prompt}{canonical_solution}\n{test}\ncheck({entry_point})".format_map
+JAVASCRIPT = "{prompt}{canonical_solution}\n{test}".format_map
+
+
+def test_humaneval_python(data):
+    assert failures(local("python"), data / "humaneval/python.jsonl.gz", PYTHON) == set()
+
+
+# These two engines take much longer to start, so their programs share a session, each in a scope of its own.
+def test_humaneval_portable(data):
+    with local("portable").session() as session:
+        assert not failures(session, data / "humaneval/python.jsonl.gz", lambda task: f"exec({PYTHON(task)!r}, {{}})")
 
 
 def test_humaneval_javascript(data):
-    # The tests use console.assert, which only prints. Made to throw, three of them fail under Node too.
-    strict = "console.assert = (holds) => { if (!holds) throw new Error('assertion failed') };\n"
-    program = "{prompt}{canonical_solution}\n{test}".format_map
-    failed = failures(local("javascript"), data / "humaneval/javascript.jsonl.gz", lambda task: strict + program(task))
-    assert failed == {112, 155, 162}
+    with local("javascript").session() as session:
+        # The tests use console.assert, which only prints. Made to throw, three of them fail under Node too.
+        session.execute("console.assert = (holds) => { if (!holds) throw new Error('assertion failed') }")
+        path = data / "humaneval/javascript.jsonl.gz"
+        assert failures(session, path, lambda task: f"(() => {{\n{JAVASCRIPT(task)}\n}})()") == {112, 155, 162}

@@ -62,6 +62,15 @@ def test_hooks_and_settings_kept_in_the_work_tree_are_pinned_too(repository):
     assert not planted(repository, "mv tools old; hook tools/hooks/pre-commit; monitor extra")
 
 
+def test_the_configuration_stays_pinned_after_the_user_replaces_it(repository):
+    with needs_namespaces(local("shell", workspace=repository)).session() as session:
+        session.execute("true")
+        for key in "user.name", "user.email":  # twice, which can bring the first inode back
+            git(repository, "config", key, "changed")
+        assert session.execute("echo planted >> .git/config").status == "error"
+    assert "planted" not in (repository / ".git/config").read_text()
+
+
 def test_a_repository_made_inside_the_sandbox_is_set_aside_only_if_it_could_run_something(workspace):
     shell = needs_namespaces(local("shell", workspace=workspace, env=IDENTITY))
     assert not shell.execute("git init -q a; cd a; git config user.name n; git remote add origin ../b").notes

@@ -41,7 +41,7 @@ class Layout:
         self._links = STREAMS | {name: real for name, real in names.items() if name != real}
         # The host runs its own interpreter unconfined, so a program must not change it.
         protected = [*map(str, (*policy.read_only, *pinned)), *interpreter().values()]
-        self._read_only = _outermost(path for path in protected if _within(path, self.write))
+        self.read_only = _outermost(path for path in protected if _within(path, self.write))
 
     def steps(self) -> list[Step]:
         """How to build it in an empty root. All is created before anything of the host's is mounted there."""
@@ -49,7 +49,7 @@ class Layout:
         links = [name for name in _outermost(self._links) if not _within(name, [*mounts, HOSTS])]
         folders = {folder for path in (*mounts, *links, HOSTS) for folder in _parents(path)}
         # A mount point cannot be renamed or removed, so a protected path cannot be swapped by moving its parent.
-        anchors = {each for path in self._read_only for each in _parents(path) if _within(each, self.write)}
+        anchors = {each for path in self.read_only for each in _parents(path) if _within(each, self.write)}
         return [
             *(("folder", path, "") for path in sorted(folders)),
             *(("folder" if os.path.isdir(path) else "file", path, "") for path in mounts),
@@ -57,7 +57,7 @@ class Layout:
             *(("link", name, self._links[name]) for name in links),
             *(("write" if path in self.write else "read", path, "") for path in mounts),
             *(("write", path, "") for path in sorted(anchors - {*self.write})),
-            *(("read", path, "") for path in self._read_only),
+            *(("read", path, "") for path in self.read_only),
         ]
 
 

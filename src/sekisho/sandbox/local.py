@@ -1,7 +1,6 @@
 """The engines that run on this machine."""
 
 import functools
-import importlib.util
 import os
 import re
 import shutil
@@ -9,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
-from sekisho.errors import require
-from sekisho.sandbox import forkserver, guards, native, portable
+from sekisho.errors import SekishoError, require
+from sekisho.sandbox import forkserver, guards, layout, native, portable
 from sekisho.sandbox.engine import Engine
 from sekisho.sandbox.job import Job, Runner
 from sekisho.sandbox.policy import Options, new_policy
@@ -72,9 +71,10 @@ class Local(Engine):
     def _box(self, scratch: Path, root: Path, job: Job) -> Box:
         policy = self._policy
         profile = native.profile(self.language, policy, self._host)
-        repositories = Repositories(policy.writable if policy.protect_git and profile.namespaces else ())
+        guarded = policy.writable if policy.protect_git and profile.namespaces else ()
+        repositories = Repositories(guarded, skip=[*layout.interpreter().values(), *map(str, policy.read_only)])
         command = self._command(scratch, root)
-        plan = native.plan(self.language, command, policy, scratch, root, repositories.pinned)
+        plan = native.plan(profile, command, policy, scratch, root, repositories.pinned)
         return native.NativeBox(self._server(job).fork(profile), plan, policy.output, repositories)
 
 
@@ -135,7 +135,9 @@ class JavaScript(Local):
         super().__init__(options, tools)
 
     def _obstacle(self) -> tuple[str, str] | None:
-        if not importlib.util.find_spec("deno"):
+        try:
+            _deno()
+        except (SekishoError, FileNotFoundError):
             return "deno is not installed", "In your clone of Sekisho, run: pip install '.[js]'"
         return super()._obstacle()
 
@@ -144,7 +146,7 @@ class JavaScript(Local):
         # Deno's own permissions stand inside the confinement, as a second wall.
         write = [root, scratch / "home", *policy.write, *policy.aliases]
         return [
-            require("deno", "js").find_deno_bin(),
+            _deno(),
             *DENO_FLAGS.split(),
             f"--v8-flags=--max-old-space-size={max(policy.memory >> 20, 16)}",
             _deno_grant("read", [*write, *policy.read]),
@@ -152,6 +154,10 @@ class JavaScript(Local):
             *(["--allow-net"] if policy.network else []),
             str(forkserver.CHILD / "driver.js"),
         ]
+
+
+def _deno() -> str:
+    return str(require("deno", "js").find_deno_bin())
 
 
 def _deno_grant(kind: str, paths: list[Path]) -> str:

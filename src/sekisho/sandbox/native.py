@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from sekisho.sandbox import forkserver
+from sekisho.sandbox.child.meters import fingerprint, unpinned
 from sekisho.sandbox.child.plan import KEEP, KILL, UNIX_SOCKETS, WAKE, Plan, Profile
 from sekisho.sandbox.layout import Layout
 from sekisho.sandbox.policy import Policy, within
@@ -28,7 +29,7 @@ def profile(language: str, policy: Policy, host: forkserver.Abilities) -> Profil
     return Profile(language, host.landlock, namespaces, fork, policy.network, sealed or host.landlock >= UNIX_SOCKETS)
 
 
-def plan(language: str, command: list[str], policy: Policy, scratch: Path, root: Path, pinned: list[Path]) -> Plan:
+def plan(profile: Profile, command: list[str], policy: Policy, scratch: Path, root: Path, pinned: list[Path]) -> Plan:
     layout = Layout(policy, command[:1], [root, scratch / "home"], pinned)
     return Plan(
         command=command,
@@ -37,7 +38,8 @@ def plan(language: str, command: list[str], policy: Policy, scratch: Path, root:
         read=layout.read,
         write=layout.write,
         mounts=layout.steps(),
-        env=_environment(language, policy, scratch / "home", root),
+        pins={path: fingerprint(path) for path in layout.read_only if profile.namespaces},
+        env=_environment(profile.language, policy, scratch / "home", root),
         memory=policy.memory,
         disk=policy.disk,
         processes=policy.processes,
@@ -62,7 +64,7 @@ class NativeBox:
     def __init__(self, lines: forkserver.Lines, plan: Plan, output: int, repositories: Repositories) -> None:
         self.stdout, self.stderr = Output(output), Output(output)
         self.audit = repositories.audit
-        self._close = lines.close
+        self._close, self._pins = lines.close, plan.pins
         self._leash, self._control, self._reports = lines.leash, lines.control, lines.reports
         self._stdout_pipe, self._stderr_pipe = lines.stdout, lines.stderr
         self._inbox, self._outbox = bytearray(), bytearray()
@@ -145,7 +147,7 @@ class NativeBox:
         return self._why
 
     def alive(self) -> bool:
-        return self._why is None and self._leash.fileno() not in dict(self._events.poll(0))
+        return self._why is None and self._leash.fileno() not in dict(self._events.poll(0)) and not unpinned(self._pins)
 
     def kill(self) -> None:
         if self._why is None:

@@ -36,7 +36,7 @@ def plan(policy: Policy, scratch: Path, root: Path) -> Plan:
     read = [str(path) for path in policy.read if path not in policy.writable]
     write = [str(path) for path in (root, scratch / "home", *policy.write)]
     env = {"HOME": "/tmp", "TMPDIR": "/tmp"} | policy.env
-    return Plan([], str(scratch), str(root), read, write, [], env, policy.memory, policy.disk, 1)
+    return Plan([], str(scratch), str(root), read, write, [], {}, env, policy.memory, policy.disk, 1)
 
 
 class PortableBox:

@@ -13,10 +13,11 @@ import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from sekisho.sandbox.child.meters import fingerprint
 from sekisho.sandbox.policy import within
 
-REDIRECTS = ["commondir", "config.worktree"]
-PINNED = ["config", "hooks", "modules", "worktrees", *REDIRECTS]
+REDIRECTS = ["commondir", "config.worktree", "modules"]
+PINNED = ["config", "hooks", "worktrees", *REDIRECTS]
 MAX_CONFIG = 1 << 20
 
 # Settings that name further configuration or hooks, and all that git itself writes when it makes a repository.
@@ -30,10 +31,13 @@ HARMLESS = re.compile(
 
 
 class Repositories:
-    """The repositories under `roots`. Those that are there at the start are the user's, and trusted."""
+    """The repositories under `roots`. Those that are there at the start are the user's, and trusted.
 
-    def __init__(self, roots: Iterable[Path]) -> None:
-        self._roots = list(roots)
+    `skip` names folders that are read-only anyway.
+    """
+
+    def __init__(self, roots: Iterable[Path], skip: Iterable[str]) -> None:
+        self._roots, self._skip = list(roots), set(skip)
         found = list(self._find())
         self._known = {_identity(path) for git in found for path in (git, *(git / name for name in REDIRECTS))}
         self._known.discard(None)
@@ -43,7 +47,8 @@ class Repositories:
         """Each `.git`, and each folder that git would take for a bare repository."""
         pending = [str(root) for root in self._roots]
         while pending:
-            folder = pending.pop()
+            if (folder := pending.pop()) in self._skip:
+                continue
             try:
                 with os.scandir(folder) as scan:
                     entries = {entry.name.lower(): entry for entry in scan}
@@ -113,11 +118,8 @@ def _harmless(git: Path) -> bool:
     )
 
 
-def _identity(path: Path) -> tuple[Path, int] | None:
-    try:
-        return path, path.lstat().st_ino
-    except OSError:
-        return None
+def _identity(path: Path) -> tuple[Path, str] | None:
+    return (path, mark) if (mark := fingerprint(str(path))) else None
 
 
 def _text(path: Path) -> str:

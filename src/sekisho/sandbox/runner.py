@@ -67,7 +67,7 @@ class LocalRunner:
         self._policy, self._start, self._returns_files = policy, start, returns_files
         self._scratch: Path | None = None
         self._box: Box | None = None
-        self._loss_told = True
+        self._loss_told = self._audited = True
         self._owner = os.getpid()
 
     def run(self, job: Job) -> Execution:
@@ -86,11 +86,12 @@ class LocalRunner:
             self._replace(scratch, root, job)
         box = self._box
         assert box
-        self._loss_told = False
+        self._loss_told = self._audited = False
         status, value, error, lost = self._finish(box, job)
         if lost and not job.last:
             notes, self._loss_told = (*notes, LOST), True
         notes += box.audit()
+        self._audited = lost or job.last  # nothing was alive to change anything since
         files, left_out = workspace.changed(root, before) if self._returns_files else ((), ())
         stdout, stderr = box.stdout.text(), box.stderr.text()
         box.stdout, box.stderr = Output(self._policy.output), Output(self._policy.output)
@@ -155,6 +156,7 @@ class LocalRunner:
             "disk": f"it wrote more than {policy.disk >> 20} MB, or too many files",
             "processes": f"it started more than {policy.processes} processes, or too many threads",
             "calls": f"it made more than {MAX_CALLS:,} tool calls",
+            "unpinned": "a read-only path was changed from outside while it ran. Run it again",
             "garbage": "it broke the sandbox's control channel",
         }
         return "error", f"The program was stopped: {causes.get(why, 'its sandbox was ended from outside')}."
@@ -165,7 +167,8 @@ class LocalRunner:
             return
         if box:
             box.kill()
-            box.audit()
+            if not self._audited:
+                box.audit()
             box.release(keep_scratch=False)
         if scratch and scratch.exists():
             remove(str(scratch))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 import time
 from collections.abc import Iterator
 
@@ -110,3 +111,17 @@ class Disk:
                 with contextlib.suppress(OSError):
                     if (status := os.stat(f"/proc/{pid}/fd/{name}")).st_nlink == 0:  # deleted, but still open
                         yield status
+
+
+def fingerprint(path: str) -> str:
+    """This changes when the path is replaced. An inode's number alone is soon used again."""
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return ""
+    return f"{status.st_ino}:{0 if stat.S_ISDIR(status.st_mode) else status.st_ctime_ns}"
+
+
+def unpinned(pins: dict[str, str]) -> bool:
+    """When the host replaces a read-only path, as `git config` does, the kernel drops the mount that protected it."""
+    return any(fingerprint(path) != was for path, was in pins.items())

@@ -33,15 +33,15 @@ def _own_users_and_processes() -> None:
 
 
 def isolate(network: bool) -> None:
-    """Start on the new root. This much is the same for every sandbox."""
-    _unshare(network)
-    _mount_tmpfs(ROOT, 1 << 20)
-    for folder in "/proc", "/dev", *TEMPORARY:
-        os.mkdir(ROOT + folder)
-    _mount_proc(ROOT + "/proc")
+    syscall("unshare", NEWUTS | NEWIPC | (0 if network else NEWNET))
+    if not network:
+        set_flags, up = 0x8914, 1
+        with socket.socket() as handle:
+            fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
 
 
 def enter(plan: Plan) -> None:
+    _begin_root()
     for folder in TEMPORARY:
         _mount_tmpfs(ROOT + folder, min(plan.memory, plan.disk))
     for kind, path, content in plan.mounts:
@@ -59,21 +59,17 @@ def enter(plan: Plan) -> None:
     syscall("umount2", ".", MNT_DETACH)
 
 
-def _unshare(network: bool) -> None:
-    syscall("unshare", NEWNS | NEWUTS | NEWIPC | (0 if network else NEWNET))
+def _begin_root() -> None:
+    syscall("unshare", NEWNS)
     syscall("mount", None, "/", None, MS_REC | MS_PRIVATE, None)
-    if not network:
-        set_flags, up = 0x8914, 1
-        with socket.socket() as handle:
-            fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
+    _mount_tmpfs(ROOT, 1 << 20)
+    for folder in "/proc", "/dev", *TEMPORARY:
+        os.mkdir(ROOT + folder)
+    syscall("mount", "proc", ROOT + "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, "subset=pid")
 
 
 def _mount_tmpfs(target: str, size: int) -> None:
     syscall("mount", "tmpfs", target, "tmpfs", MS_NOSUID | MS_NODEV, f"size={size},nr_inodes=65536")
-
-
-def _mount_proc(target: str) -> None:
-    syscall("mount", "proc", target, "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, "subset=pid")
 
 
 def _bind(source: str, target: str, *, writable: bool) -> None:
@@ -91,6 +87,7 @@ def probe() -> str:
             _own_users_and_processes()
             if os.fork() == 0:
                 isolate(network=False)
+                _begin_root()
                 _bind("/dev", ROOT + "/dev", writable=False)
                 os.chdir(ROOT)
                 syscall("pivot_root", ".", ".")

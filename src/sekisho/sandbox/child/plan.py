@@ -40,6 +40,7 @@ class Plan(NamedTuple):
     read: list[str]
     write: list[str]
     mounts: list[Step]
+    pins: dict[str, str]
     env: dict[str, str]
     memory: int
     disk: int

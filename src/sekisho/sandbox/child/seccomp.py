@@ -116,6 +116,7 @@ def _processes(rules: Filter, profile: Profile) -> None:
 def _files(rules: Filter, profile: Profile) -> None:
     # Pretending keeps git, cp and tar working, which all give up when chmod fails.
     rules.add(ALLOW if profile.namespaces else PRETEND, METADATA)
+    rules.add(ERRNO | errno.EOPNOTSUPP, "fallocate")  # it could fill a disk between two looks of the warden
     if profile.namespaces or profile.landlock >= TRUNCATION:
         rules.add(ALLOW, "open openat truncate")
         return

@@ -111,8 +111,8 @@ def _fill_holes() -> None:
     allocate.restype, allocate.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
     for size in 4096, 528, *range(512, 0, -16):
         previous = run = 0
-        for _ in range(20_000):
+        for _ in range(100_000):
             address = allocate(size)
-            previous, run = address, run + size if 0 < address - previous <= size + 16 else 0
-            if run >= (12_000 if size <= 512 else 64_000):  # side by side for so long, they come from fresh pages
+            previous, run = address, run + size if 0 < address - previous <= 2 * size + 64 else 0
+            if run >= 64_000:  # side by side for so long, they come from fresh pages
                 break

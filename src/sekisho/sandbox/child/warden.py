@@ -65,6 +65,8 @@ def watch(pid: int, plan: Plan, disk: meters.Disk, leash: socket.socket) -> str 
             return "memory"
         if disk.exceeded(family):
             return "disk"
+        if meters.unpinned(plan.pins):
+            return "unpinned"
         if ready or cpu != last_cpu:
             alert_until, last_cpu = time.monotonic() + ALERT_FOR, cpu
 
