@@ -1,0 +1,233 @@
+"""Which entries open and close which spans."""
+
+import asyncio
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from opentelemetry import context, trace
+
+from sekisho import transcript as t
+from sekisho.otel import conventions
+from sekisho.otel.conventions import Attributes
+
+OPENED_BY = context.create_key("sekisho.entry")
+
+
+@dataclass(eq=False)
+class _Open:
+    """A span that has not ended. The last three fields are an agent's."""
+
+    span: trace.Span
+    name: str
+    above: "_Open | None"
+    attached: tuple[asyncio.Task[Any] | None, Any] | None = None
+    usage: t.Usage = field(default_factory=t.Usage)
+    unsent: list[t.Message] = field(default_factory=list)
+    instructions: str = ""
+
+    def lineage(self) -> Iterable["_Open"]:
+        each: _Open | None = self
+        while each:
+            yield each
+            each = each.above
+
+
+class RunTrace:
+    """The open spans of one run: agents and model calls by their entries' `parent`, and tools by call id."""
+
+    def __init__(self, tracer: trace.Tracer, content: bool, run_id: str, task: asyncio.Task[Any] | None) -> None:
+        self._tracer, self._content, self._run_id = tracer, content, run_id
+        self.task = task
+        self.on_task_done: Any = None
+        self.agents: dict[str, _Open] = {}
+        self._chats: dict[str, _Open] = {}
+        self._tools: dict[str, _Open] = {}
+
+    def add(self, entry: t.Entry) -> None:
+        agent = self.agents.get(entry.parent)
+        match entry:
+            case t.Started() | t.Resumed() if entry.parent in self._tools:
+                self.begin_agent(entry, self._tools[entry.parent].name, [])
+            case t.Finished() if agent:
+                self._end_agent(agent, entry)
+            case t.Requested():
+                self._begin_chat(entry)
+            case t.Reply() | t.Failed() if entry.parent in self._chats:
+                self._end_chat(entry)
+            case t.Called():
+                self._begin_tool(entry, entry.call)
+            case t.ToolResult():
+                self._end_tool(entry)
+            case t.Suspended() if entry.call_id in self._tools:
+                self._close(self._tools[entry.call_id], entry, "suspended")
+            case t.Verdict():
+                self._verdict(entry)
+            case t.Decision():
+                self._event(entry, "decision", {"gen_ai.tool.call.id": entry.call_id, "sekisho.answer": entry.answer})
+        if agent and self._content:
+            if isinstance(entry, t.User | t.Feedback | t.ToolResult):
+                agent.unsent.append(entry)
+            elif isinstance(entry, t.Revised):  # A hook may have taken something out of the prompt for good reason.
+                agent.unsent = [t.User(entry.text) if isinstance(each, t.User) else each for each in agent.unsent]
+
+    def begin_agent(self, entry: t.Started | t.Resumed, name: str, links: list[trace.Link]) -> None:
+        name = entry.agent if isinstance(entry, t.Started) else name
+        attributes = {
+            "gen_ai.agent.name": name,
+            "gen_ai.provider.name": "unknown",  # Until a reply says.
+            "sekisho.resumed": isinstance(entry, t.Resumed),
+        }
+        self.agents[entry.parent] = self._open("invoke_agent", name, entry, attributes, links=links)
+
+    def _end_agent(self, agent: _Open, entry: t.Finished) -> None:
+        agent.span.set_attributes(conventions.usage(agent.usage))
+        if entry.status == "done" and self._content:
+            answer = entry.output if isinstance(entry.output, str) else conventions.as_json(entry.output)
+            agent.span.set_attribute("gen_ai.output.messages", conventions.output(t.Reply(answer)))
+        # Pausing and terminating are what rules are for. A failure's reason begins with its exception's type.
+        errors = {"failed": entry.reason.partition(":")[0], "exhausted": "exhausted", "cancelled": "cancelled"}
+        self._close(agent, entry, entry.status, errors.get(entry.status, ""), entry.reason)
+
+    def _begin_chat(self, entry: t.Requested) -> None:
+        attributes = {
+            "gen_ai.request.model": entry.model,
+            "gen_ai.provider.name": "unknown",
+            "gen_ai.request.max_tokens": entry.max_tokens,
+            "gen_ai.output.type": "json" if entry.typed else None,
+            "sekisho.purpose": entry.parent.partition("#")[2],
+        }
+        if self._content:
+            attributes |= self._sent(entry)
+        self._chats[entry.parent] = self._open("chat", entry.model, entry, attributes, kind=trace.SpanKind.CLIENT)
+        self._make_current(self._chats[entry.parent], entry)
+
+    def _sent(self, entry: t.Requested) -> Attributes:
+        """Only what is new to the model, so that a run's traces grow with its length and not with the square of it."""
+        messages, instructions = [each for each in entry.add if not isinstance(each, int)], entry.instructions
+        if agent := self.agents.get(entry.parent):
+            messages, agent.unsent = agent.unsent, []
+            agent.instructions = instructions = agent.instructions if instructions is None else instructions
+            if prompts := [conventions.message(each) for each in messages if isinstance(each, t.User)]:
+                agent.span.set_attribute("gen_ai.input.messages", conventions.as_json(prompts))
+        return {
+            "gen_ai.input.messages": conventions.as_json(
+                [*map(conventions.message, [*messages, *map(t.Feedback, entry.notes)])]
+            ),
+            "gen_ai.system_instructions": instructions
+            and conventions.as_json([{"type": "text", "content": instructions}]),
+        }
+
+    def _end_chat(self, entry: t.Reply | t.Failed) -> None:
+        chat = self._chats[entry.parent]
+        if isinstance(entry, t.Failed):
+            error = "ContextLengthError" if entry.too_long else "ModelError"
+            return self._close(chat, entry, "failed", error, entry.error)
+        provider = {"gen_ai.provider.name": conventions.PROVIDERS.get(entry.provider, entry.provider) or "unknown"}
+        response: Attributes = {
+            "gen_ai.response.model": entry.model,
+            "gen_ai.response.finish_reasons": [conventions.finish_reason(entry)],
+        }
+        chat.span.set_attributes(provider | response | conventions.usage(entry.usage))
+        if self._content:
+            chat.span.set_attribute("gen_ai.output.messages", conventions.output(entry))
+        if agent := self.agents.get(entry.parent):
+            agent.span.set_attributes(provider | {"gen_ai.request.model": chat.name})
+        for each in chat.lineage():
+            each.usage += entry.usage
+        return self._close(
+            chat, entry, entry.stop, entry.stop if conventions.finish_reason(entry) == "error" else "", entry.error
+        )
+
+    def _begin_tool(self, entry: t.Called | t.ToolResult, call: t.Call) -> None:
+        if call.id in self._tools:
+            self._close(self._tools[call.id], entry, "suspended")
+        # A model can write anything as the name of a tool that does not exist.
+        name = call.name if re.fullmatch(r"[\w-]{1,64}", call.name, re.ASCII) else "unknown"
+        attributes: Attributes = {
+            "gen_ai.tool.name": name,
+            "gen_ai.tool.call.id": call.id,
+            "gen_ai.tool.type": "function",
+        }
+        if isinstance(entry, t.Called):
+            attributes |= {"sekisho.effect": entry.effect, "sekisho.guards": entry.guards}
+            attributes["gen_ai.tool.call.arguments"] = self._content and conventions.as_json(call.args)
+        self._tools[call.id] = self._open("execute_tool", name, entry, attributes)
+        self._make_current(self._tools[call.id], entry)
+
+    def _end_tool(self, entry: t.ToolResult) -> None:
+        if entry.call_id not in self._tools:  # It never started, so its span has no length.
+            self._begin_tool(entry, t.Call(entry.call_id, entry.name))
+        tool, ok = self._tools[entry.call_id], entry.status == "ok"
+        if ok and self._content:
+            tool.span.set_attribute("gen_ai.tool.call.result", entry.text)
+        self._close(tool, entry, entry.status, "" if ok else entry.status, entry.text)
+
+    def _verdict(self, entry: t.Verdict) -> None:
+        attributes = {
+            "sekisho.verdict": entry.kind,
+            "sekisho.by": entry.by,
+            "sekisho.reason": self._content and entry.reason,
+            "gen_ai.tool.call.id": entry.call and entry.call.id,
+        }
+        self._event(entry, "verdict", conventions.given(attributes))
+        if entry.kind == "uncertain" and entry.call and (tool := self._tools.get(entry.call.id)):
+            self._close(tool, entry, "uncertain", "uncertain", entry.reason)
+
+    def _event(self, entry: t.Entry, name: str, attributes: Attributes) -> None:
+        if around := self._around(entry):
+            around.span.add_event(f"sekisho.{name}", attributes, _nanoseconds(entry))
+
+    def _around(self, entry: t.Entry) -> _Open | None:
+        scope = entry.parent.partition("#")[0]
+        return self.agents.get(scope) or self._tools.get(scope) or self.agents.get("")
+
+    def _open(self, operation: str, name: str, entry: t.Entry, attributes: Attributes, **options: Any) -> _Open:
+        above = self._around(entry)
+        span = self._tracer.start_span(
+            f"{operation} {name}".strip(),
+            trace.set_span_in_context(above.span) if above else None,
+            attributes=conventions.given(
+                {"gen_ai.operation.name": operation, "sekisho.run_id": self._run_id, **attributes}
+            ),
+            start_time=_nanoseconds(entry),
+            **options,
+        )
+        return _Open(span, name, above)
+
+    def _make_current(self, opened: _Open, entry: t.Entry) -> None:
+        """An entry is added by the task that then does the work, so spans made in a tool nest under the tool's.
+
+        Of several observers only the first does this, since contexts must be left in the reverse of their order.
+        """
+        if context.get_value(OPENED_BY) is not entry:
+            current = context.set_value(OPENED_BY, entry, trace.set_span_in_context(opened.span))
+            opened.attached = current_task(), context.attach(current)
+
+    def _close(self, opened: _Open, entry: t.Entry, status: str, error: str = "", words: str = "") -> None:
+        """End a span, after any that are still open inside it."""
+        for spans in (self._chats, self._tools, self.agents):
+            for key, each in list(spans.items()):
+                if each.above is opened:
+                    self._close(each, entry, status, error, words)
+                elif each is opened:
+                    del spans[key]
+        opened.span.set_attribute("sekisho.status", status)
+        if error:
+            opened.span.set_attribute("error.type", error)
+            opened.span.set_status(trace.StatusCode.ERROR, words if self._content else None)
+        opened.span.end(_nanoseconds(entry))
+        if opened.attached and opened.attached[0] is current_task():  # Another task's context ends with that task.
+            context.detach(opened.attached[1])
+
+
+def current_task() -> asyncio.Task[Any] | None:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:  # A stored transcript is being traced.
+        return None
+
+
+def _nanoseconds(entry: t.Entry) -> int | None:
+    return int(entry.time * 1e9) or None
