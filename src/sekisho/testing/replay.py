@@ -1,50 +1,51 @@
 """Running a recorded run again through today's contracts, rules and view, with no model and no side effects."""
 
+import bisect
 import contextlib
 import difflib
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-import msgspec
+from operator import itemgetter
+from typing import Any, NoReturn
 
 from sekisho import loop
 from sekisho.agent import Agent
 from sekisho.concurrency import block_on
 from sekisho.errors import SekishoError, ToolError
 from sekisho.harness import results
-from sekisho.harness.frame import Frame
+from sekisho.harness.frame import Frame, Hook
 from sekisho.harness.judge import Case
-from sekisho.harness.ledger import ASIDE, CallState, Ledger
-from sekisho.harness.rules import Ruling
+from sekisho.harness.ledger import CallState, Ledger
+from sekisho.harness.rules import RuleContext, Ruling
 from sekisho.harness.run import Halted, Run
-from sekisho.harness.steps import ToolContext
+from sekisho.harness.steps import UNDOING, ToolContext
+from sekisho.harness.verify import VerifyCommand
 from sekisho.journal import open_journal
-from sekisho.models import ContextLengthError, ModelError, Request
-from sekisho.runner import MOVED_ON
+from sekisho.models import ContentFilterError, ContextLengthError
+from sekisho.testing.recording import Recording, ending_text, request_text, result_text, runs_text
 from sekisho.tools.content import clip, render, restore
-from sekisho.tools.contract import Tool
 from sekisho.transcript import (
     Called,
     Decision,
-    Disabled,
+    Delta,
     Entry,
-    Failed,
     Finished,
+    Message,
     Pending,
     Reply,
     Requested,
+    Resumed,
     Started,
-    StateChange,
     ToolResult,
     Verdict,
 )
 
+MAX_SHOWN_LINES = 40
+
 
 @dataclass(frozen=True)
 class Difference:
-    """Where a replay first left the record. `step` counts the agent's own requests, from 1."""
+    """Where a replay first left the record. `step` counts the agent's own requests from 1, as `Agent.fork` does."""
 
     step: int
     where: str
@@ -53,8 +54,8 @@ class Difference:
 
     def __str__(self) -> str:
         lines = difflib.unified_diff(self.recorded.splitlines(), self.replayed.splitlines(), n=1, lineterm="")
-        shown = [clip(line, 500) for line in list(lines)[2:] if not line.startswith("@@")]
-        return "\n".join([f"Step {self.step}: {self.where} differs (- recorded, + replayed).", *shown[:40]])
+        shown = [clip(line, 500) for line in list(lines)[2:] if not line.startswith("@@")][:MAX_SHOWN_LINES]
+        return "\n".join([f"Step {self.step}: {self.where} differs (- recorded, + replayed).", *shown])
 
 
 def replay(agent: Agent, transcript: Sequence[Entry], *, output: Any = None) -> Difference | None:
@@ -66,91 +67,109 @@ def replay(agent: Agent, transcript: Sequence[Entry], *, output: Any = None) -> 
 
 
 async def areplay(agent: Agent, transcript: Sequence[Entry], *, output: Any = None) -> Difference | None:
-    starts = [n for n, entry in enumerate(transcript) if type(entry) is Started and not entry.parent]
-    if not starts:
-        raise SekishoError("This transcript holds no run. Pass result.transcript, or one read from a journal.")
-    recording = _Recording(transcript, starts[-1])
-    side = recording.ledger.conversations[""]
-    assert side.started and side.prompt
-    setup = agent._runner.setup
-    setup = replace(setup, approver=recording.decide, observers=(), budget=replace(setup.budget, seconds=None))
+    entries = enumerate(transcript if isinstance(transcript, Sequence) else ())
+    if not (starts := [n for n, entry in entries if type(entry) is Started and not entry.parent]):
+        raise SekishoError("There is no run to replay. Pass result.transcript, or what read_export(path) gives.")
+    stand_in = _StandIn(record := Recording(transcript, starts[-1]), transcript[: starts[-1]])
+    side, setup = record.ledger.conversations[""], agent._runner.setup
+    if not (side.started and side.prompt and side.prompt.time >= side.started.time):
+        raise SekishoError("This transcript ends before its run's prompt. Pass the whole of it.")
+    setup = replace(setup, approver=stand_in.decide, budget=replace(setup.budget, seconds=None))
     answer, state_type = agent._runner.types_of(side.started, output)
     async with open_journal(None).writer("replay") as writer:
-        run = Run(side.started.run_id, "replay", writer, (), recording.compare, transcript[: starts[-1]])
-        run.stand_in = recording
-        recording.frame = Frame(run, setup, answer, state_type=state_type)
-        loop.begin(recording.frame, side.prompt.text, side.prompt.files, side.started.state)
-        await loop.drive(recording.frame)
-    return recording.difference
+        run = Run(side.started.run_id, "replay", writer, (), stand_in.compare, transcript[: starts[-1]])
+        run.stand_in = stand_in
+        stand_in.frame = frame = Frame(run, setup, answer, state_type=state_type)
+        loop.begin(frame, side.prompt.text, side.prompt.files, side.started.state)
+        if started := frame.conversation.started:  # Idempotency keys are made from this time.
+            frame.conversation.started = started.replace(time=side.started.time)
+        while True:
+            with contextlib.suppress(ContentFilterError, ContextLengthError):  # As recorded; it may have been resumed.
+                if (await loop.drive(frame)).status != "paused" or not stand_in.settle():
+                    return stand_in.difference
+            frame.add(Resumed())
 
 
-class _Recording:
-    """Stands in for models, people and tools, and compares what the runtime does with what it did."""
+class _StandIn:
+    """Answers for models, people and tools, and compares what the runtime does with what it did."""
 
     frame: Frame
 
-    def __init__(self, transcript: Sequence[Entry], start: int) -> None:
-        self.ledger = Ledger(transcript[:start])
+    def __init__(self, record: Recording, earlier: Sequence[Entry]) -> None:
         self.difference: Difference | None = None
-        self._step, self._stopped = 0, False
-        self._exchanges: defaultdict[str, deque[tuple[Request, Reply | Failed]]] = defaultdict(deque)
-        self._effects: dict[str, list[Entry]] = {}  # By call: what was recorded together with its result.
-        self._held: set[str] = set()
-        self._answers: defaultdict[str, deque[bool]] = defaultdict(deque)
-        effects: list[Entry] = []
-        for entry in transcript[start:]:
-            self._note(entry, effects)
-            self.ledger.add(entry)
-            together = isinstance(entry, StateChange | Disabled) or (type(entry) is Verdict and entry.call is not None)
-            effects = [*effects, entry] if together else []
-
-    def _note(self, entry: Entry, effects: list[Entry]) -> None:
-        match entry:
-            case Reply() if entry.usage.requests:
-                self._exchanges[entry.parent].append((self.ledger.request(entry.parent), entry))
-            case Failed() if entry.too_long or ASIDE in entry.parent:  # The errors that a run goes on from.
-                self._exchanges[entry.parent].append((self.ledger.request(entry.parent), entry))
-            case ToolResult():
-                others = [
-                    each for each in effects if type(each) is Verdict and each.call and each.call.id != entry.call_id
-                ]
-                self._effects[entry.call_id] = [each for each in effects if each not in others]
-            case Verdict(kind="approval", call=call) if call and not self._asked_from_inside(call.id):
-                self._held.add(call.id)
-            case Decision() if (held := self.ledger.calls[entry.call_id].held) and held.kind == "approval":
-                self._answers[entry.call_id].append(entry.answer)
-
-    def _asked_from_inside(self, call_id: str) -> bool:
-        return call_id in self.ledger.calls and self.ledger.calls[call_id].called is not None
+        self._record, self._step, self._stopped = record, 0, False
+        self._sent: dict[str, list[Message]] = {key: side.sent for key, side in Ledger(earlier).conversations.items()}
+        self._refusals: dict[str, Verdict | None] = {}
+        self._applied: list[tuple[int, Entry]] = []
 
     async def decide(self, pending: Pending) -> bool | None:
-        answers = self._answers[pending.call.id]
+        answers = self._record.answers[pending.call.id, "approval"]
         return answers.popleft() if answers else None
 
+    def settle(self) -> bool:
+        """Say again what was said of calls that might repeat an interrupted write. True if anything was."""
+        run = self.frame.run
+        answers = {each: self._record.answers[each, pending.kind] for each, pending in run.pending.items()}
+        decisions = [Decision(call_id, left.popleft()) for call_id, left in answers.items() if left]
+        for decision in decisions:
+            run.add(decision, run.ledger.calls[decision.call_id].parent)
+        return bool(decisions)
+
     async def respond(self, scope: str) -> Reply:
-        if not self._exchanges[scope]:
-            finished = self.ledger.conversations[scope].finished
+        if not self._record.exchanges[scope]:
+            finished = self._record.ledger.conversations[scope].finished
             if scope and finished and finished.status == "failed":
-                raise ModelError(finished.reason)
+                raise ToolError(finished.reason)
             self._run_out("the run asks the model again")
-        request, outcome = self._exchanges[scope].popleft()
-        self._check("the request", _request_text(request), _request_text(self.frame.ledger.request(scope)))
-        if isinstance(outcome, Failed):
-            raise (ContextLengthError if outcome.too_long else ModelError)(outcome.error)
-        return outcome
+        exchange, asked = self._record.exchanges[scope].popleft(), self.frame.ledger.conversations[scope].requested
+        self._step, self._refusals[scope] = max(self._step, exchange.step), exchange.refusal
+        sent = self._sent.setdefault(scope, [])
+        sent[exchange.keep :] = exchange.request.messages
+        compared = min(exchange.keep, asked.keep if asked else 0)  # What both sides kept was the same last time.
+        recorded, replayed = exchange.request, self.frame.ledger.request(scope)
+        self._check(
+            "the request",
+            request_text(recorded.replace(messages=sent[compared:])),
+            request_text(replayed.replace(messages=replayed.messages[compared:])),
+        )
+        if not isinstance(exchange.outcome, Reply):
+            raise exchange.outcome
+        return exchange.outcome
+
+    def verifiers(self, hooks: Sequence[Hook]) -> list[Hook]:
+        """A verifier's command could change things, so its recorded verdict stands for it."""
+        commands = [hook for hook in hooks if isinstance(getattr(hook.function, "__self__", None), VerifyCommand)]
+
+        async def as_recorded(_: Any, ctx: RuleContext) -> None:
+            refusal, ruling = self._refusals.get(ctx.site.frame.scope), ctx.ruling
+            if refusal and ctx.name in refusal.by:  # Its reason includes those of the verifiers that agreed.
+                ruling.verdicts[:] = [each for each in ruling.verdicts if each.reason not in refusal.reason]
+                ctx.deny(refusal.reason)
+
+        others = [hook for hook in hooks if hook not in commands]
+        return [*others, *(hook._replace(function=as_recorded) for hook in commands)]
 
     def function_for(self, case: Case, ctx: ToolContext) -> Callable[..., Any]:
-        if _runs_again(case.tool):
+        if self._runs_again(case):
             return case.tool.handler.function
 
         async def recorded(**_: Any) -> None:
-            state = self.ledger.calls.get(case.asked.id)
+            state, result = self._record.ledger.calls.get(case.asked.id), self._record.result(case.asked.id)
             for step in state.children if state else ():
-                await self._repeat(step, ctx)
-            if not (state and state.result and state.result.status not in ("cancelled", "uncertain")):
-                self._run_out(f"{case.tool.name} runs to its end")
+                if self._record.result(step.call.id) or not result:
+                    await self._repeat(step, ctx)
+            if not result:
+                self._stop()
+                raise Halted
 
         return recorded
+
+    def _runs_again(self, case: Case) -> bool:
+        """Workflows and sub-agents act only through the gate. A sandbox does too, but its variables are long gone."""
+        tool, result = case.tool, self._record.result(case.asked.id)
+        if result and result.status != "ok" and result.text.startswith((UNDOING, f"{tool.name} timed out")):
+            return False  # The clock or a crash decided how it ended.
+        return tool._subagent is not None or (tool.effect == "workflow" and not tool.language)
 
     async def _repeat(self, step: CallState, ctx: ToolContext) -> None:
         """The code that made this step is not run, so the step is put to the gate on its behalf."""
@@ -159,102 +178,68 @@ class _Recording:
             with contextlib.suppress(ToolError):
                 await ctx.make(Case(ctx.site, step.call, tool, from_model=False))
         elif step.result:  # The agent does not list its tool, so there is no contract to judge it by.
-            self._held.discard(step.call.id)
-            for entry in (*filter(None, [step.called]), *self._effects[step.call.id], step.result):
+            self._record.held.discard(step.call.id)
+            for entry in filter(None, [step.called, step.result]):
                 run.add(entry, entry.parent)
+            self._apply_effects(step.call.id)
 
     async def deliver(self, case: Case, value: Any, ruling: Ruling) -> None:
-        if _runs_again(case.tool):
+        if self._runs_again(case):
             return await results.deliver(case, value, ruling)
-        run, tool, result = self.frame.run, case.tool, self.ledger.calls[case.asked.id].result
+        run, tool, result = self.frame.run, case.tool, self._record.result(case.asked.id)
         assert result
         value = restore(result, tool.returns)
         # What a hook was once shown is not stored, so hooks run only on a result that is still what the tool returned.
         intact = result.status == "ok" and not (result.filtered or result.files or hasattr(tool.returns, "to_content"))
-        if intact and render(value, tool.returns, result, tool.max_result_chars).text == result.text:
+        if intact and result.text != results.CONFIRMED and _renders_alike(value, case, result):
             await results.deliver(case, value, ruling)
         else:
             run.add(result.replace(labels=results.labels_of(case)), result.parent)
-        for entry in self._effects[case.asked.id]:
-            run.add(entry, entry.parent)
-        return None
+        return self._apply_effects(case.asked.id)
 
-    def compare(self, entry: Any) -> None:
+    def _apply_effects(self, call_id: str) -> None:
+        """Calls side by side may end in another order now. The change that was recorded last must still win."""
+        if effects := self._record.effects[call_id]:
+            index = bisect.bisect(self._applied, effects[0][0], key=itemgetter(0))
+            self._applied[index:index] = effects
+            for _, entry in self._applied[index:]:
+                self.frame.run.add(entry, entry.parent)
+
+    def compare(self, entry: Entry | Delta) -> None:
+        record, calls = self._record, self.frame.ledger.calls
         match entry:
             case Requested(parent=""):
                 self._step += 1
-            case Verdict(kind="approval", call=call) if (
-                call and not self._answers[call.id] and call.id not in self._held
-            ):
-                if not (call.id in self.frame.ledger.calls and self.frame.ledger.calls[call.id].called):
-                    self._check(f"the call of {call.name}", self._fate(call.id), f"needs approval: {entry.reason}")
+            case Verdict(kind="approval", call=call) if call and not calls[call.id].called:
+                if call.id not in record.held:
+                    self._check(f"the call of {call.name}", record.fate(call.id), f"needs approval: {entry.reason}")
             case Called(call=call):
-                asked = self.frame.ledger.calls[call.id].approvals
-                replayed = _runs(call.args, approved=bool(asked) and call.id in self._held)
-                self._check(f"the call of {call.name}", self._fate(call.id), replayed)
+                approved = bool(calls[call.id].approvals) and call.id in record.held
+                self._check(f"the call of {call.name}", record.fate(call.id), runs_text(call.args, approved=approved))
             case ToolResult():
-                result = self.ledger.calls[entry.call_id].result if entry.call_id in self.ledger.calls else None
-                recorded = f"{result.status}: {result.text}" if result else self._fate(entry.call_id)
-                self._check(f"the result of {entry.name}", recorded, f"{entry.status}: {entry.text}")
-            case Finished(parent="") if self._ending():
-                self._check("the ending", self._ending(), _ending_text(entry))
+                state = record.ledger.calls.get(entry.call_id)
+                result = state.result if state and record.ending else record.result(entry.call_id)
+                if result or not calls[entry.call_id].called:
+                    recorded = result_text(result) if result else record.fate(entry.call_id)
+                    self._check(f"the result of {entry.name}", recorded, result_text(entry))
+            case Finished(parent="", status=status) if status != "failed" and record.ending:
+                if not any(self._record.answers[each.call.id, each.kind] for each in entry.pending):
+                    self._check("the ending", record.ending, ending_text(entry))
 
-    def _fate(self, call_id: str) -> str:
-        state = self.ledger.calls.get(call_id)
-        if state and state.called:
-            return _runs(state.called.call.args, approved=call_id in self._held)
-        if state and state.result:
-            return f"{state.result.status}: {state.result.text}"
-        return "waits for approval" if call_id in self._held else "not made"
-
-    def _ending(self) -> str:
-        """How the recorded run ended; nothing if it was cut short from outside."""
-        finished = self.ledger.conversations[""].finished
-        if not finished or finished.status in ("cancelled", "failed") or finished.reason == MOVED_ON:
-            return ""
-        timed_out = finished.status == "exhausted" and finished.reason.endswith(loop.OUT_OF_TIME)
-        return "" if timed_out else _ending_text(finished)
-
-    def _run_out(self, replayed: str) -> None:
-        if (ending := self._ending()) and not ending.startswith("paused"):
-            self._check("the ending", ending, replayed)
-        self._stop()
+    def _run_out(self, replayed: str) -> NoReturn:
+        self._check("the ending", self._record.ending, replayed)
         raise Halted
 
     def _check(self, where: str, recorded: str, replayed: str) -> None:
+        """Where nothing is recorded, the record was cut short, and the replay has gone as far as it can."""
         if recorded != replayed and not self._stopped:
-            self.difference = Difference(self._step, where, recorded, replayed)
+            self.difference = Difference(self._step, where, recorded, replayed) if recorded else None
             self._stop()
 
     def _stop(self) -> None:
         self._stopped, self.frame.exhausted = True, "The replay is over."
 
 
-def _runs_again(tool: Tool) -> bool:
-    """Workflows and sub-agents act only through the gate. A sandbox does too, but its variables are long gone."""
-    return tool._subagent is not None or (tool.effect == "workflow" and not tool.language)
-
-
-def _json(value: Any) -> str:
-    return msgspec.json.encode(value, order="sorted").decode()
-
-
-def _runs(args: dict[str, Any], *, approved: bool) -> str:
-    return f"runs {'once approved ' if approved else ''}with {_json(args)}"
-
-
-def _ending_text(finished: Finished) -> str:
-    return f"{finished.status}: {_json(finished.output) if finished.status == 'done' else finished.reason}"
-
-
-def _request_text(request: Request) -> str:
-    def lines() -> Iterator[str]:
-        yield f"instructions: {request.instructions}"
-        yield from (f"tool {spec.name}: {spec.description}\n{_json(spec.schema)}" for spec in request.tools)
-        for message in request.messages:
-            yield f"{type(message).__name__}: {message.text}"
-            yield from (f"call {call.name}" for call in getattr(message, "calls", ()))
-        yield from (f"note: {note}" for note in request.notes)
-        yield f"output: {_json(request.output)}, tool choice: {request.tool_choice}"
-
-    return "\n".join(lines())
+def _renders_alike(value: Any, case: Case, result: ToolResult) -> bool:
+    again = render(value, case.tool.returns, result, case.tool.max_result_chars)
+    return (again.whole or again.text) == (result.whole or result.text)

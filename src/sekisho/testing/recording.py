@@ -1,0 +1,146 @@
+"""A recorded run, sorted into what a replay looks up: replies, decisions, and what became of each call."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from sekisho import loop
+from sekisho.harness.exchange import FILTERED
+from sekisho.harness.ledger import ASIDE, Ledger
+from sekisho.models import ContentFilterError, ContextLengthError, ModelError, Request
+from sekisho.runner import MOVED_ON
+from sekisho.transcript import (
+    Decision,
+    Disabled,
+    Entry,
+    Failed,
+    Finished,
+    Reply,
+    Requested,
+    Revised,
+    StateChange,
+    ToolResult,
+    Verdict,
+)
+
+
+@dataclass
+class Exchange:
+    """A request, with only the messages after the `keep` that it shares with the exchange before it."""
+
+    step: int
+    keep: int
+    request: Request
+    outcome: Reply | ModelError
+    refusal: Verdict | None = None  # Of the reply as an answer.
+
+
+class Recording:
+    """The run that begins at `start`. Requests that were lost to a crash or an outage are left out."""
+
+    def __init__(self, transcript: Sequence[Entry], start: int) -> None:
+        self.ledger = Ledger(transcript[:start])
+        self.exchanges: defaultdict[str, deque[Exchange]] = defaultdict(deque)
+        self.effects: dict[str, list[tuple[int, Entry]]] = {}  # By call: what came with its result, and where.
+        self.held: set[str] = set()  # Calls that a rule held for approval before they began.
+        self.answers: defaultdict[tuple[str, str], deque[bool]] = defaultdict(deque)  # By call and kind of question.
+        self._step = 0
+        self._keep: dict[str, int] = {}
+        effects: list[tuple[int, Entry]] = []
+        for position, entry in enumerate(transcript[start:]):
+            self._note(entry, effects)
+            self.ledger.add(entry)
+            if isinstance(entry, StateChange | Disabled) or (type(entry) is Verdict and entry.call):
+                effects.append((position, entry))
+            else:
+                effects = []
+
+    def _note(self, entry: Entry, effects: list[tuple[int, Entry]]) -> None:
+        scope, calls = entry.parent, self.ledger.calls
+        match entry:
+            case Requested():
+                self._step += not scope
+                self._keep[scope] = min(self._keep.get(scope, entry.keep), entry.keep)
+            case Reply() if entry.usage.requests:
+                self._exchange(scope, entry)
+            case Failed() if entry.too_long or ASIDE in scope:  # The errors that a run goes on from.
+                self._exchange(scope, (ContextLengthError if entry.too_long else ModelError)(entry.error))
+            case Revised() if entry.text == FILTERED and type(failed := self.ledger.entries[-1]) is Failed:
+                self._exchange(scope, ContentFilterError(failed.error))
+            case ToolResult():
+                self.effects[entry.call_id] = [each for each in effects if not _of_another(each[1], entry.call_id)]
+            case Verdict(kind="approval", call=call) if call and not (call.id in calls and calls[call.id].called):
+                self.held.add(call.id)
+            case Verdict(call=None) if self.exchanges[scope] and self.ledger.conversations[scope].open_reply:
+                self.exchanges[scope][-1].refusal = self.exchanges[scope][-1].refusal or entry
+            case Decision() if held := calls[entry.call_id].held:
+                if held.kind == "approval" or not calls[entry.call_id].called:
+                    self.answers[entry.call_id, held.kind].append(entry.answer)
+
+    def _exchange(self, scope: str, outcome: Reply | ModelError) -> None:
+        keep, request = self._keep.pop(scope, 0), self.ledger.request(scope)
+        request = request.replace(messages=request.messages[keep:])
+        self.exchanges[scope].append(Exchange(self._step, keep, request, outcome))
+
+    @property
+    def ending(self) -> str:
+        """How the run ended; nothing if it was cut short from outside, or waits on a write that was."""
+        finished = self.ledger.conversations[""].finished
+        if not finished or finished.status in ("cancelled", "failed") or finished.reason == MOVED_ON:
+            return ""
+        timed_out = finished.status == "exhausted" and finished.reason.endswith(loop.OUT_OF_TIME)
+        in_doubt = any(each.kind == "uncertain" for each in finished.pending)
+        return "" if timed_out or in_doubt else ending_text(finished)
+
+    def result(self, call_id: str) -> ToolResult | None:
+        """A call's result, unless all that it says is that the call was cut short."""
+        result = self.ledger.calls[call_id].result if call_id in self.ledger.calls else None
+        return None if result and result.status in ("cancelled", "uncertain") else result
+
+    def fate(self, call_id: str) -> str:
+        """What the gate made of a call; nothing if the run was cut short before that was settled."""
+        state = self.ledger.calls.get(call_id)
+        if state and state.called:
+            return runs_text(state.called.call.args, approved=call_id in self.held)
+        if state and state.result and (self.ending or self.result(call_id)):
+            return result_text(state.result)
+        if call_id in self.held and state and state.answer is None:
+            return "waits for approval"
+        return "not made" if self.ending else ""
+
+
+def _of_another(entry: Entry, call_id: str) -> bool:
+    return type(entry) is Verdict and entry.call is not None and entry.call.id != call_id
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.encode(value, order="sorted").decode()
+
+
+def runs_text(args: dict[str, Any], *, approved: bool) -> str:
+    return f"runs {'once approved ' if approved else ''}with {_json(args)}"
+
+
+def result_text(result: ToolResult) -> str:
+    return f"{result.status}: {result.text}"
+
+
+def ending_text(finished: Finished) -> str:
+    return f"{finished.status}: {_json(finished.output) if finished.status == 'done' else finished.reason}"
+
+
+def request_text(request: Request) -> str:
+    def lines() -> Iterator[str]:
+        yield f"instructions: {request.instructions}"
+        yield from (f"tool {spec.name}: {spec.description}\n{_json(spec.schema)}" for spec in request.tools)
+        for message in request.messages:
+            yield f"{type(message).__name__}: {message.text}"
+            yield from (f"call {call.name} {_json(call.args)}" for call in getattr(message, "calls", ()))
+            yield from (f"file {file!r}" for file in getattr(message, "files", ()))
+        yield from (f"note: {note}" for note in request.notes)
+        yield f"output: {_json(request.output)}, tool choice: {request.tool_choice}"
+
+    return "\n".join(lines())
