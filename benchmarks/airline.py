@@ -19,11 +19,15 @@ from typing import Any
 
 from examples.airline import airline_agent
 from examples.airline.database import Database, Flight, PaymentMethod, Reservation, User
+from examples.airline.desk import Desk
+from examples.airline.sample import sample
 from sekisho import Call, Context, Harness, ToolError
 from sekisho.testing import ScriptedModel, audit, call
 from sekisho.transcript import ToolResult
 
 NOW = dt.datetime(2024, 5, 15, 15, 0)
+WRITES = {tool.name for tool in Desk(sample()).tools if tool.effect == "write" and not tool.final}
+COVERED = "health"  # The data holds no reason for a cancellation, so each is given one that insurance covers.
 
 
 @dataclass
@@ -47,7 +51,7 @@ class FollowRecord(Harness):
             user = self.db.user(call.args["user_id"])
             added = {result.split()[1]: PaymentMethod(source="certificate", amount=call.args["amount"])}
             self.db.users[user.user_id] = user.but(payment_methods=user.payment_methods | added)
-        elif call.name.startswith(("book_", "update_", "cancel_")):
+        elif call.name in WRITES:
             # The recorded tool forgot a new cabin. Going by its result would refuse what an upgrade had made lawful.
             new = Reservation.model_validate(result)
             cabin = call.args.get("cabin") or self.db.reservation(new.reservation_id).cabin
@@ -60,9 +64,8 @@ def recorded_runs(folder: Path, public: Database) -> tuple[Runs, Runs]:
     for run in _read(folder / "gpt-4o-runs.json.gz"):
         db, record = _copy(public), list(_record(run["traj"]))
         agent = airline_agent(db, ScriptedModel())
-        writes = {tool.name for tool in agent.tools if tool.effect == "write"}
         report = audit(agent.replace(harness=[*agent.harness, FollowRecord(db)]), record)
-        refused = [each for each in report.refusals if each.call.name in writes and each.kind != "approval"]
+        refused = [each for each in report.refusals if each.call.name in WRITES and each.kind != "approval"]
         prevented = [each for each in refused if not isinstance(record[each.position][1], Exception)]
         runs = passing if run["reward"] == 1 else failed
         runs.total += 1
@@ -72,15 +75,13 @@ def recorded_runs(folder: Path, public: Database) -> tuple[Runs, Runs]:
     return failed, passing
 
 
-def reference_writes(folder: Path, public: Database) -> Counter[str]:
+def reference_writes(folder: Path, public: Database, reason: str = COVERED) -> Counter[str]:
     """How many ended in each status."""
     statuses: Counter[str] = Counter()
     for task in _read(folder / "tau2-tasks.json"):
         actions = task["evaluation_criteria"]["actions"] or []
-        agent = airline_agent(_copy(public), ScriptedModel())
-        writes = {tool.name for tool in agent.tools if tool.effect == "write"}
-        script = [_call(each["name"], each["arguments"]) for each in actions if each["name"] in writes]
-        agent = agent.replace(model=ScriptedModel(*script, "Done."), approver=lambda pending: True)
+        script = [_call(each["name"], each["arguments"], reason) for each in actions if each["name"] in WRITES]
+        agent = airline_agent(_copy(public), ScriptedModel(*script, "Done.")).replace(approver=lambda pending: True)
         result = agent.run(task["user_scenario"]["instructions"]["known_info"])
         statuses.update(entry.status for entry in result.transcript if isinstance(entry, ToolResult))
     return statuses
@@ -119,9 +120,8 @@ def _record(messages: list[dict[str, Any]]) -> Iterator[Any]:
             yield _call(function["name"], json.loads(function["arguments"])), result
 
 
-def _call(name: str, args: dict[str, Any]) -> Call:
-    """The data holds no reason for a cancellation, so each is given one that insurance covers."""
-    return call(name, **args, reason="health") if name == "cancel_reservation" else call(name, **args)
+def _call(name: str, args: dict[str, Any], reason: str = COVERED) -> Call:
+    return call(name, **args, reason=reason) if name == "cancel_reservation" else call(name, **args)
 
 
 def _copy(db: Database) -> Database:
@@ -142,6 +142,7 @@ def main() -> None:
         print("".join(f"  {count:3} {rule}\n" for rule, count in runs.by_rule.most_common()), end="")
     statuses = reference_writes(folder, public)
     print(f"{statuses.total()} reference writes: {statuses['denied']} refused, {statuses['ok']} carried out")
+    print(f"  {reference_writes(folder, public, 'other')['denied']} refused if no reason for cancelling were covered")
 
 
 if __name__ == "__main__":

@@ -157,7 +157,7 @@ class Desk:
         self.db.users[user_id] = user.but(payment_methods=user.payment_methods | added)
         return f"{certificate_id} is worth ${amount}."
 
-    @tool(effect="read", final=True, usage="Only for what your tools cannot do. A denial by policy is no reason.")
+    @tool(final=True, usage="Only for what your tools cannot do. A denial by policy is no reason.")
     def transfer_to_human_agents(self, summary: Annotated[str, Field(description="What the customer needs.")]) -> str:
         """Hand the customer over to a person."""
         return f"I am passing you to a colleague, with this note: {summary}"

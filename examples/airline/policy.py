@@ -26,13 +26,13 @@ FOR_A_CANCELLATION, FOR_A_DELAY = 100, 50  # Dollars a passenger.
 
 
 class Customer(Harness):
-    """Every write is for a customer who has given their id, and who says yes to its exact arguments."""
+    """Every write but the hand-over is for a customer who has given their id, and says yes to its exact arguments."""
 
     def __init__(self, db: Database) -> None:
         self.db = db
 
     def before_tool(self, call: Call, ctx: Context) -> None:
-        if ctx.tool.effect != "write":
+        if ctx.tool.effect != "write" or ctx.tool.final:
             return
         owner = call.args.get("user_id") or self.db.reservation(call.args["reservation_id"]).user_id
         said = " ".join(entry.text for entry in ctx.transcript if isinstance(entry, Prompt))
@@ -77,7 +77,7 @@ def _flight_changes(desk: Desk, db: Database) -> None:
     def basic_economy_is_fixed(reservation_id: str, flights: list[Leg], ctx: Context) -> None:
         reservation = db.reservation(reservation_id)
         if reservation.cabin == "basic_economy" and _changes_flights(reservation, flights):
-            ctx.deny("Basic economy flights cannot be changed. The cabin can, on the same flights.")
+            ctx.deny("A basic economy ticket is tied to its flights. Only the cabin can change.")
 
     @desk.update_reservation_flights.guard
     def same_trip(reservation_id: str, flights: list[Leg], ctx: Context) -> None:
@@ -101,7 +101,7 @@ def _flight_changes(desk: Desk, db: Database) -> None:
     @desk.update_reservation_flights.guard
     def paid_by_card(reservation_id: str, payment_id: str, ctx: Context) -> None:
         if _source(db.user(db.reservation(reservation_id).user_id), payment_id, ctx) == "certificate":
-            ctx.deny("A change of flights takes one gift card or credit card, not a certificate.")
+            ctx.deny("A certificate cannot pay for a change. Ask for a card.")
 
 
 def _other_changes(desk: Desk, db: Database) -> None:
@@ -142,8 +142,8 @@ def _cancelling(desk: Desk, db: Database) -> None:
             or (reservation.insurance == "yes" and reason in ("health", "weather"))
         ):
             ctx.deny(
-                "A trip can be cancelled within 24 hours of booking, if the airline cancelled a flight, in business "
-                "class, or with insurance for reasons of health or weather. None of these applies."
+                "Cancelling takes one of these, and none applies: a booking at most 24 hours old, a flight that the "
+                "airline called off, business class, or insurance and a reason of health or weather."
             )
 
 
@@ -165,7 +165,10 @@ def _compensating(desk: Desk, db: Database) -> None:
 
 
 def _due(db: Database, user: User, ctx: Context) -> Iterator[int]:
-    """One amount for each disrupted trip, judged as it was first looked up: a change may have dropped the flight."""
+    """One amount for each disrupted trip, judged as it was first looked up: a change may have dropped the flight.
+
+    This knows only the present conversation. A real desk would keep what it has paid in the database.
+    """
     lookups = [each for each in ctx.calls if each.name == "get_reservation_details"]
     first_seen = {each.args["reservation_id"]: ctx.result_of(each) for each in reversed(lookups)}
     changes = ("update_reservation_flights", "cancel_reservation")

@@ -128,6 +128,20 @@ def test_a_write_needs_a_usage_a_guard_or_a_hook():
     assert found(guarded) == found(bare.replace(usage="For tests.")) == found(agent_of(bare, harness=[Checks()])) == []
 
 
+@pytest.mark.parametrize(
+    ("name", "hints", "fix"),
+    [
+        ("add_star", {"destructiveHint": False}, None),
+        ("add_star", {}, "set destructiveHint to false"),
+        ("add_star", {"destructiveHint": True}, "Add a guard"),
+        ("delete_star", {"destructiveHint": False}, "Add a guard"),
+    ],
+)
+def test_an_mcp_write_that_is_declared_harmless_needs_no_usage(name, hints, fix):
+    findings = lint({"name": name, "description": "Stars.", "annotations": {"readOnlyHint": False} | hints}).findings
+    assert [fix in finding.fix for finding in findings] == ([True] if fix else [])
+
+
 def test_conditions_that_only_a_description_states_need_a_guard():
     cases = {name: {"type": "string", "description": f"Required when moving to a {name}."} for name in ("city", "port")}
     for each in (REFUND.replace(usage="Confirm with the user first."), made(properties=cases)):

@@ -128,6 +128,11 @@ def _effect(tool: Definition, toolset: Toolset) -> Iterator[Finding]:
         if tool.destructive or re.match(f"{_DESTROYS}(_|$)", name):
             message = "It may be impossible to undo, and nothing says or checks when it may be used."
             fix = "Add a guard that checks the call or asks for approval, and say in usage= when to use it."
+        elif tool.destructive is False:  # Its author has considered the harm, and found none.
+            return
+        elif tool.effect and not tool.contract:
+            message = "It changes something, and nothing says when it may be used or whether it destroys anything."
+            fix = "If it is harmless, set destructiveHint to false. If not, say in its description when to use it."
         else:
             message = "It changes something, and nothing says or checks when it may be used."
             fix = "Say in usage= when to use it and when not. Add a guard for whatever must never happen."

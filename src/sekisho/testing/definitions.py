@@ -35,20 +35,20 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    """`effect` is None where JSON does not tell it. `contract` is None for JSON, which has no usage and no guards."""
+    """`effect` and `destructive` are None where nothing tells them. JSON has no `contract`, so no usage or guards."""
 
     name: str
     summary: str
     schema: Mapping[str, Any]
     effect: Effect | None
     tokens: int
-    destructive: bool = False
+    destructive: bool | None = None
     contract: Tool | None = None
     built_in: bool = False
 
     @classmethod
     def of(cls, tool: Tool, *, built_in: bool = False) -> Self:
-        return cls(tool.name, tool.summary, tool.schema, tool.effect, sizes.tokens([tool.spec]), False, tool, built_in)
+        return cls(tool.name, tool.summary, tool.schema, tool.effect, sizes.tokens([tool.spec]), None, tool, built_in)
 
     @classmethod
     def from_json(cls, given: Mapping[str, Any]) -> Self:
@@ -62,7 +62,7 @@ class Definition:
             )
         effect: Effect | None = "read" if hints.get("readOnlyHint") else "write" if hints else None
         tokens = sizes.tokens([ToolSpec(str(name), summary, dict(schema))])
-        return cls(str(name), summary, schema, effect, tokens, hints.get("destructiveHint") is True)
+        return cls(str(name), summary, schema, effect, tokens, hints.get("destructiveHint"))
 
     @property
     def usage(self) -> str:
