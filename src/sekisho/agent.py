@@ -13,7 +13,7 @@ from sekisho import assistant, subagent
 from sekisho.concurrency import block_on, events_of
 from sekisho.context.view import Policy
 from sekisho.errors import DefinitionError
-from sekisho.harness.budget import Account, Budget
+from sekisho.harness.budget import Account, Budget, shared
 from sekisho.harness.frame import Setup
 from sekisho.harness.hooks import Harness
 from sekisho.harness.output import output_for
@@ -117,6 +117,10 @@ class Agent:
         return tuple(self._given["context"])
 
     @property
+    def budget(self) -> Budget:
+        return self._runner.setup.budget
+
+    @property
     def journal(self) -> Journal:
         return self._given["journal"]  # type: ignore[no-any-return]
 
@@ -213,8 +217,8 @@ class Agent:
     ) -> list[Result[T] | Exception]:
         """One run for each prompt, giving its result or its error, in order.
 
-        All draw on `budget`, by default the agent's tokens, dollars and seconds. `on_result` is told each index and
-        outcome as it comes.
+        All draw on `budget`, by default the agent's tokens, dollars and seconds; steps are shared only if `budget`
+        names them. `on_result` is told each index and outcome as it comes.
         """
         options: dict[str, Any] = {"state": state, "output": output, "on_result": on_result}
         return block_on(self.amap(prompts, concurrency=concurrency, budget=budget, **options))
@@ -231,8 +235,8 @@ class Agent:
     ) -> list[Result[T] | Exception]:
         if concurrency < 1 or isinstance(prompts, str):
             raise DefinitionError("map takes a list of prompts, and a concurrency of 1 or more.")
-        account = Account(budget or replace(self._runner.setup.budget, steps=None), None, Usage())
-        account.check_price(self.model)
+        account = Account(shared(budget) if budget else replace(self.budget, steps=None), None, Usage())
+        account.check_prices(self._runner.setup.models())
         waiting = enumerate(prompts)
         outcomes: dict[int, Result[T] | Exception] = {}
 

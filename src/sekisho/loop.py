@@ -7,6 +7,7 @@ sub-agent and a replay are all this same code.
 import asyncio
 import contextlib
 import hashlib
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -60,7 +61,8 @@ def begin(frame: Frame, prompt: str, files: Sequence[File], state: dict[str, Any
     frame.add(Started(frame.run.id, frame.setup.name, state, state_type, frame.output.spec))
     frame.add(User(valid_text(prompt), tuple(files)))
     if (first := frame.setup.first_tool) and not first.schema.get("required"):
-        call_id = hashlib.sha256(f"{frame.run.id}:{frame.scope}".encode()).hexdigest()[:9]  # The same in a replay.
+        ids = (hashlib.sha256(f"{n}:{frame.scope}".encode()).hexdigest()[:9] for n in itertools.count())
+        call_id = next(each for each in ids if each not in frame.ledger.calls)  # The same in a replay or a fork.
         frame.add(Reply(calls=(Call(call_id, first.name),)))
 
 

@@ -60,7 +60,7 @@ class Runner:
             await self._close_last_run(thread, writer)
             run = Run(run_id, thread, writer, self.setup.observers, listener)
             frame = Frame(run, self.setup, answer, state_type=state_type, account=account)
-            frame.account.check_price(self.setup.model)
+            frame.account.check_prices(self.setup.models())
             states.load(frame.conversation.state | given, state_type)
             loop.begin(frame, prompt, files, given)
             try:
@@ -119,7 +119,7 @@ class Runner:
             with contextlib.suppress(ToolError):  # Its type has changed since; the data is still the answer.
                 frame.answer = answer.load(frame.answer)
             return _result(frame, side.finished)
-        frame.account.check_price(self.setup.model)
+        frame.account.check_prices(self.setup.models())
         decided = _decisions(run.ledger, decisions)
         run.add(Resumed())
         for decision in decided:

@@ -13,6 +13,30 @@ from typing import Any, Literal, Self
 
 import msgspec
 
+__all__ = [
+    "Called",
+    "Decision",
+    "Delta",
+    "Disabled",
+    "Entry",
+    "Failed",
+    "Feedback",
+    "Finished",
+    "Message",
+    "Reply",
+    "Requested",
+    "Resumed",
+    "Revised",
+    "Started",
+    "StateChange",
+    "Summary",
+    "Suspended",
+    "System",
+    "ToolResult",
+    "User",
+    "Verdict",
+]
+
 Effect = Literal["read", "write", "workflow"]
 Label = Literal["untrusted", "private"]
 Status = Literal["done", "terminated", "paused", "exhausted"]

@@ -40,7 +40,7 @@ class Plan(Harness):
     inherited = False
 
     def __init__(self, *, planner: str | Model | None = None) -> None:
-        self._planner = None if planner is None else resolve(planner)
+        self._model = None if planner is None else resolve(planner)
         self.tools = (tool(self.update_plan, effect="read"),)
 
     def __call__(self, view: View, ctx: Context) -> View:
@@ -52,7 +52,7 @@ class Plan(Harness):
             return view
         if (updated := _last_update(turn)) and not any(_is_work(message) for message in turn[updated:]):
             return view.with_note(EXECUTE)
-        view = view.replace(model=self._planner or view.model, tools=self.tools, tool_choice="required")
+        view = view.replace(model=self._model or view.model, tools=self.tools, tool_choice="required")
         return view.with_note(EVALUATE if updated else PLAN)
 
     async def before_finish(self, output: Any, ctx: Context) -> None:

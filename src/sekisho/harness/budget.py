@@ -4,8 +4,8 @@ import asyncio
 import bisect
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 from sekisho.errors import DefinitionError
 from sekisho.models.base import Model
@@ -14,11 +14,18 @@ from sekisho.transcript import Usage
 MIN_OUTPUT_TOKENS = 16  # The least that every provider accepts.
 
 
+class _Unchosen(int):
+    """A limit that nobody asked for."""
+
+
+_DEFAULT_STEPS = _Unchosen(100)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     """The most that a run may spend, with its sub-agents. A step is one model call. None means no limit."""
 
-    steps: int | None = 100
+    steps: int | None = _DEFAULT_STEPS
     tokens: int | None = None
     usd: float | None = None
     seconds: float | None = None
@@ -27,6 +34,11 @@ class Budget:
         for name, limit in vars(self).items():
             if limit is not None and not limit >= 0:
                 raise DefinitionError(f"Budget: {name} must be 0 or more, or None for no limit; it is {limit}.")
+
+
+def shared(budget: Budget) -> Budget:
+    """The budget for many runs together. The default step limit is meant for one."""
+    return replace(budget, steps=None) if isinstance(budget.steps, _Unchosen) else budget
 
 
 class OverBudget(Exception):
@@ -49,16 +61,17 @@ class Account:
         self._reserved: list[Usage] = []
         self._waiting: list[asyncio.Event] = above._waiting if above else []
 
-    def check_price(self, model: Model) -> None:
-        if self.counts_usd and model.price(Usage(1, 1, 1)) is None:
-            raise DefinitionError(
-                f"The price of {model.name} is unknown, so a budget in dollars cannot be kept. "
-                "Give the model its prices=, or budget in tokens."
-            )
+    def check_prices(self, models: Iterable[Model]) -> None:
+        for model in models if self.counts_usd else ():
+            if model.price(Usage(1, 1, 1)) is None:
+                raise DefinitionError(
+                    f"The price of {model.name} is unknown, so a budget in dollars cannot be kept. "
+                    "Give the model its prices=, or budget in tokens."
+                )
 
     async def reserve(self, model: Model, input_bound: Callable[[], int]) -> Usage:
         """Set aside one call's worst case. Its `output_tokens` is the clamp, where tokens or dollars are counted."""
-        self.check_price(model)
+        self.check_prices([model])
         input_tokens = input_bound() if self.counts_tokens else 0
         while True:
             grant = self._largest_grant(model, input_tokens)

@@ -58,6 +58,7 @@ async def _after_calls(frame: Frame, reply: Reply) -> Finished | None:
 
 async def _verify(frame: Frame, answer: Any) -> Finished | None:
     if hooks := frame.hooks["before_finish"]:
+        hooks = frame.run.stand_in.verifiers(hooks) if frame.run.stand_in else hooks
         await frame.run.save()
         ruling = Ruling()
         answer = await pass_through(hooks, answer, frame.site, ruling)

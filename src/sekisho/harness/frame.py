@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,6 +37,14 @@ class Setup:
     hook_timeout: float
     # By the tools on offer and those hidden inside them. Adapters encode each tuple of definitions only once.
     specs: dict[tuple[tuple[Tool, ...], frozenset[str]], tuple[ToolSpec, ...]] = field(default_factory=dict)
+
+    def models(self) -> Iterator[Model]:
+        """Each model that a run is known to use: its own, its policies' and its sub-agents'."""
+        yield self.model
+        yield from (model for policy in self.policies if isinstance(model := getattr(policy, "_model", None), Model))
+        for tool in self.tools.values():
+            for each in (tool, *tool.inner):
+                yield from each._subagent.models() if each._subagent else ()
 
 
 class Hook(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NoReturn
 
 from sekisho.concurrency import invoke
-from sekisho.errors import DefinitionError
+from sekisho.errors import DefinitionError, ToolError
 from sekisho.harness import state
 from sekisho.harness.frame import Frame, Hook, Site
 from sekisho.harness.run import Interrupt, log
@@ -148,6 +148,8 @@ async def consult(ctx: RuleContext, timeout: float, function: Callable[..., Any]
     reraise_cancellation(failure)
     if time.monotonic() - began >= timeout:
         ctx.ruling.say("deny", f"The check {ctx.name} took over {timeout:g} s.", ctx.name)
+    elif isinstance(failure, ToolError):
+        ctx.ruling.say("deny", str(failure), ctx.name)
     elif failure and not (isinstance(failure, Interrupt) and _refused(ctx.ruling.verdicts[said:], ctx)):
         # Only the type goes on: the message may quote the very result that the rule was to filter.
         log.error("%s failed, which counts as a refusal.", ctx.name, exc_info=failure)
