@@ -248,6 +248,6 @@ def test_a_mistake_in_an_agent_fails_at_once(options, message):
 
 
 def test_importing_sekisho_loads_nothing_heavy():
-    heavy = ["sekisho.cli", "sekisho.sandbox", "sqlite3", "psycopg", "mistralrs", "aiohttp", "rich", "genai_prices", "jsonschema_rs"]
-    code = f"import sys, sekisho; print([name for name in {heavy} if name in sys.modules])"
+    heavy = "sekisho.cli sekisho.sandbox sqlite3 psycopg mistralrs aiohttp rich genai_prices jsonschema_rs"
+    code = f"import sys, sekisho; print([name for name in {heavy.split()} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

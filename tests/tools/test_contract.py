@@ -184,7 +184,7 @@ def test_a_guard_cannot_ask_for_a_parameter_that_the_tool_lacks():
     def pay(amount: int):
         """Pay."""
 
-    with pytest.raises(DefinitionError, match="pay.*amout.*amount"):
+    with pytest.raises(DefinitionError, match=r"pay.*amout.*amount"):
         pay.guard(lambda amout: None)
 
 
@@ -213,7 +213,7 @@ def test_from_schema_validates():
     double = Tool.from_schema(name="double", summary="Double.", schema=schema, handler=lambda n: n * 2)
     assert one_call(double, n=4).text == "8"
     assert 'n: "4" is not of type "integer"' in one_call(double, n="4").text
-    with pytest.raises(DefinitionError, match="Tool bad: .*properties/n"):
+    with pytest.raises(DefinitionError, match=r"Tool bad: .*properties/n"):
         Tool.from_schema(name="bad", summary="Bad.", schema={"properties": {"n": {"type": "int"}}}, handler=print)
 
 

@@ -1,0 +1,101 @@
+import asyncio
+from dataclasses import dataclass, field
+from datetime import date
+
+import pytest
+from pydantic import BaseModel, Field
+
+from sekisho import Agent, Context, Harness, SekishoError, tool
+from sekisho.context import ShowState
+from sekisho.testing import ScriptedModel, call
+from sekisho.transcript import StateChange
+from tests.checks import entries, results, statuses, text_of
+
+
+def acting(action, effect="write"):
+    async def act(ctx: Context):
+        """Act."""
+        action(ctx.state)
+        await asyncio.sleep(0)
+
+    return tool(act, effect=effect)
+
+
+def run(action, state, **options):
+    return Agent(ScriptedModel(call("act"), "ok"), tools=[acting(action)], **options).run("Go.", state=state)
+
+
+def test_changes_go_through_the_transcript_and_not_into_the_callers_object():
+    given = {"cart": [], "gone": 1, "same": 2}
+    result = run(lambda state: (state["cart"].append("tea"), state.pop("gone")), given)
+    assert result.state == {"cart": ["tea"], "same": 2} and given["cart"] == []
+    assert [(each.changes, each.removed, each.by) for each in entries(result, StateChange)] == [
+        ({"cart": ["tea"]}, ("gone",), "act")
+    ]
+
+
+def test_state_lasts_through_a_thread_and_new_values_are_laid_over_it():
+    agent = Agent(ScriptedModel("ok", repeat=True))
+    agent.run("One.", thread="t", state={"role": "staff", "name": "A"})
+    assert agent.run("Two.", thread="t", state={"role": "admin"}).state == {"role": "admin", "name": "A"}
+
+
+def test_a_tool_that_fails_changes_nothing():
+    assert run(lambda state: (state.update(n=2), 1 / 0), {"n": 1}).state == {"n": 1}
+
+
+class Model(BaseModel):
+    days: list[date] = Field(default_factory=list)
+
+
+@dataclass
+class Data:
+    days: list[date] = field(default_factory=list)
+
+
+@pytest.mark.parametrize("kind", [Model, Data])
+def test_state_can_be_typed(kind):
+    result = run(lambda state: state.days.append(state.days[0].replace(year=2031)), kind(days=[date(2030, 1, 2)]))
+    assert result.state == kind(days=[date(2030, 1, 2), date(2031, 1, 2)])
+
+
+def test_a_typed_state_refuses_what_does_not_fit():
+    agent = Agent(ScriptedModel(call("act"), "ok"), tools=[acting(lambda state: state.days.append("x"))], state=Model)
+    result = agent.run("Go.")
+    assert result.state == Model() and "days" in results(result)[0].text
+    with pytest.raises(SekishoError, match="no valid Model: days"):
+        agent.run("Go.", state={"days": 5})
+
+
+@pytest.mark.parametrize("value", [object(), {1: 2}, date(2030, 1, 2), float("nan")])
+def test_what_json_would_change_is_refused_with_the_remedy(value):
+    with pytest.raises(SekishoError, match="JSON"):
+        run(print, {"value": value})
+    assert run(lambda state: state.update(value=value), {}).state == {}
+
+
+def test_before_state_update_can_refuse_or_change():
+    class Protect(Harness):
+        def before_state_update(self, changes, ctx):
+            if "role" in changes:
+                ctx.deny("The role is fixed.")
+            return {key: min(value, 10) for key, value in changes.items()}
+
+    refused = run(lambda state: state.update(role="admin", n=1), {"role": "staff"}, harness=[Protect()])
+    assert refused.state == {"role": "staff"} and statuses(refused) == [("act", "withheld")]
+    assert run(lambda state: state.pop("role"), {"role": "staff"}, harness=[Protect()]).state == {"role": "staff"}
+    assert run(lambda state: state.update(n=99), {}, harness=[Protect()]).state == {"n": 10}
+
+
+def test_parallel_reads_lose_no_update():
+    count = acting(lambda state: state.update(n=state["n"] + 1), "read")
+    agent = Agent(ScriptedModel([call("act") for _ in range(5)], "ok"), tools=[count])
+    assert agent.run("Go.", state={"n": 0}).state == {"n": 5}
+
+
+def test_the_model_sees_state_only_where_asked():
+    model, state = ScriptedModel("ok", "ok"), {"city": "Kyoto", "token": "SECRET"}
+    Agent(model).run("Go.", state=state)
+    Agent(model, context=[ShowState("city")]).run("Go.", state=state)
+    assert ["Kyoto" in text_of(each) for each in model.requests] == [False, True]
+    assert "SECRET" not in text_of(model.requests[1])
