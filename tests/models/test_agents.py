@@ -124,3 +124,13 @@ async def test_an_agent_falls_back_in_the_middle_of_a_round(server, search):
     models = [server.model("anthropic", retries=0), server.model("responses")]
     assert (await Agent(models, tools=[search]).arun("Go.")).output == "OK"
     assert server.bodies[-1]["input"][-1]["type"] == "function_call_output"
+
+
+async def test_a_refused_prompt_never_reaches_a_hosted_tool(server):
+    class Refuse(Harness):
+        async def before_prompt(self, prompt, ctx):
+            await asyncio.sleep(0.05)
+            ctx.terminate("No.")
+
+    result = await Agent(server.model("responses", code_interpreter=True), harness=[Refuse()]).arun("Compute.")
+    assert result.status == "terminated" and server.bodies == []

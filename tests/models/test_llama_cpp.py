@@ -23,13 +23,13 @@ def connect(adapter, max_tokens=48):
 
 async def test_a_streamed_conversation_remembers(adapter):
     model, messages, replies = connect(adapter), [System("Answer in one short sentence.")], []
-    for prompt in ("My cat is called Mochi. What is the capital of France?", "What is my cat called?"):
+    for prompt in ("What is the capital of France?", "Which river flows through that city?"):
         messages.append(User(prompt))
         *deltas, reply = [event async for event in model.stream(messages)]
         assert len(deltas) > 1 and "".join(delta.text for delta in deltas) == reply.text and reply.stop == "done"
         messages.append(reply)
         replies.append(reply)
-    assert "Paris" in replies[0].text and "Mochi" in replies[1].text
+    assert "Paris" in replies[0].text and "Seine" in replies[1].text
     assert replies[1].usage.input_tokens > replies[0].usage.total_tokens > 0
 
 
