@@ -1,0 +1,77 @@
+"""The two ways to a server. Each comes with a label for messages, which holds no key."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx2
+import mcp
+from mcp.client.streamable_http import streamable_http_client
+
+from sekisho import DefinitionError
+
+Transport = Callable[[], contextlib.AbstractAsyncContextManager[Any]]
+
+
+def stdio(command: Sequence[Any], env: Mapping[str, str] | None, cwd: Any) -> tuple[str, Transport]:
+    if not command:
+        raise DefinitionError('The command is empty. Give a program and its arguments, such as ["python", "a.py"].')
+    program, *arguments = map(os.fspath, command)
+    parameters = mcp.StdioServerParameters(command=program, args=arguments, env=dict(env or {}), cwd=cwd)
+
+    @contextlib.asynccontextmanager
+    async def transport() -> AsyncIterator[Any]:
+        # What a server prints is not for the user's terminal, unless it explains why the server did not start.
+        with tempfile.TemporaryFile("a+") as printed:
+            try:
+                async with mcp.stdio_client(parameters, printed) as streams:
+                    yield streams
+            except BaseException as error:
+                printed.buffer.seek(max(os.fstat(printed.fileno()).st_size - 500, 0))
+                if last := printed.buffer.read().decode(errors="replace").strip():
+                    error.add_note(f"It last printed: {last!r}")
+                raise
+
+    return f"The MCP server `{os.path.basename(program)}`", transport
+
+
+class RefusedError(httpx2.RequestError):
+    """An HTTP status that says that the request was not acted on."""
+
+
+def http(url: str, headers: Mapping[str, str]) -> tuple[str, Transport]:
+    if (address := urlsplit(url := url.strip())).scheme not in ("http", "https") or not address.hostname:
+        raise DefinitionError('An MCP server is an http(s):// URL, or a command as a list, such as ["python", "a.py"].')
+    sent = {name: value.strip() for name, value in headers.items()}
+    for name, value in sent.items():
+        if not (value.isascii() and value.isprintable()):
+            raise DefinitionError(f"{name} in headers= holds a line break or is not ASCII. Copy its value again.")
+
+    async def check(response: httpx2.Response) -> None:
+        """The SDK reports all of these alike, yet after some a call may have run, and after others it has not."""
+        status, request = response.status_code, response.request
+        if request.method == "POST" and status in (401, 403, 429):
+            raise RefusedError(f"HTTP {status}" + ("" if status == 429 else ". Check the key in headers="))
+        if status in (404, 405) and b'"method":"initialize"' in request.content:
+            raise RefusedError(f"HTTP {status}. Check the URL: it must serve streamable HTTP, and often ends in /mcp")
+        if status >= 500 and b'"tools/call"' in request.content:
+            await response.aread()
+            if b'"jsonrpc"' not in response.content:
+                raise httpx2.RemoteProtocolError(f"HTTP {status}")
+
+    @contextlib.asynccontextmanager
+    async def transport() -> AsyncIterator[Any]:
+        limits = httpx2.Timeout(None, connect=10)  # A call's time limit is its contract's.
+        async with (
+            httpx2.AsyncClient(headers=sent, timeout=limits, event_hooks={"response": [check]}) as client,
+            streamable_http_client(
+                url, http_client=client, max_sse_event_size=64 << 20, keep_open_on_network_error=True
+            ) as streams,
+        ):
+            yield streams
+
+    # The rest of a URL often holds a key.
+    return f"The MCP server at {address.netloc.rpartition('@')[2]}", transport
