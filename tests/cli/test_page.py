@@ -1,6 +1,7 @@
 """The page, in a real browser."""
 
 import asyncio
+import functools
 import os
 import runpy
 import shutil
@@ -29,24 +30,36 @@ def browser():
         yield playwright.chromium.launch(executable_path=program)
 
 
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a transcript's page from a file. It must raise no error and ask for nothing."""
-    troubles, tabs = [], []
+@pytest.fixture(scope="module")
+def open_tab(browser):
+    """Tabs are slow to start, so one is kept for each set of options. None may raise an error or ask for anything."""
 
-    def open_page(transcript, **options):
-        (path := tmp_path / f"run{len(tabs)}.html").write_text(render(transcript), "utf-8")
-        tabs.append(tab := browser.new_page(offline=True, **options))
+    @functools.cache
+    def opened(**options):
+        tab, troubles = browser.new_page(offline=True, **options), []
         tab.on("pageerror", troubles.append)
         tab.on("console", troubles.append)
-        tab.on("request", lambda request: request.url.startswith((path.as_uri(), "data:")) or troubles.append(request))
+        tab.on("request", lambda asked: asked.url.endswith("/run.html") or troubles.append(asked))
+        return tab, troubles
+
+    return opened
+
+
+@pytest.fixture
+def show(open_tab, tmp_path):
+    """Opens a transcript's page from a file."""
+    logs = []
+
+    def shown(transcript, width=1280, **options):
+        (path := tmp_path / "run.html").write_text(render(transcript), "utf-8")
+        tab, troubles = open_tab(**options)
+        logs.append(troubles)
+        tab.set_viewport_size({"width": width, "height": 700})
         tab.goto(path.as_uri())
         return tab
 
-    yield open_page
-    for tab in tabs:
-        tab.close()
-    assert not troubles
+    yield shown
+    assert not any(logs)
 
 
 @pytest.fixture(scope="module")
@@ -96,9 +109,9 @@ def test_a_run_shows_its_code_chart_agents_verdict_and_cost(show, showcase):
     assert tab.inner_text(".ruling").split("\n") == ["denied", "within_limit", "Amounts over ¥100,000 need a director."]
 
 
-@pytest.mark.parametrize("options", [{"viewport": {"width": 340, "height": 700}}, {"color_scheme": "dark"}])
-def test_nothing_sticks_out_sideways(show, showcase, options):
-    tab = show(showcase.transcript, **options)
+@pytest.mark.parametrize("width", [340, 800])
+def test_nothing_sticks_out_sideways(show, showcase, width):
+    tab = show(showcase.transcript, width)
     tab.click("#fold")
     assert tab.locator("details:not([open])").count() == 0
     assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
@@ -147,7 +160,7 @@ def test_hostile_text_stays_text_everywhere(show):
     tools = [echo, echo.replace(name="code", language="python"), pay, look]
     model = ScriptedModel(reply, text, name=text)
     agent = Agent(model, name=text, instructions=text, tools=tools, harness=[Refuse()])
-    tab = show(agent.run(text, run_id=HOSTILE).transcript, viewport={"width": 400, "height": 700})
+    tab = show(agent.run(text, run_id=HOSTILE).transcript, width=400)
     tab.click("#fold")
     tab.press(".plot", "End")
     spelled = HOSTILE + r"\x1b[2J\u202egnp.exe\x00"
@@ -190,7 +203,7 @@ def test_a_pause_is_shown_and_is_not_counted_as_time(show):
     resumed = agent.resume(paused.run_id, {waiting: True}).transcript[len(paused.transcript) :]
     tab = show([*paused.transcript, *(entry.replace(time=entry.time + 86_400) for entry in resumed)])
     assert tab.locator(".ruling .badge").all_inner_texts() == ["approval", "approved"]
-    assert figures(tab)["Time"].endswith("s") and "Paid." in tab.inner_text("#call1")
+    assert " h " not in figures(tab)["Time"] and "Paid." in tab.inner_text("#call1")
 
 
 def test_only_the_last_run_of_a_thread_is_shown_with_its_summary(show):
