@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from sekisho import Agent, Budget, DefinitionError, Harness, tool
+from sekisho import Agent, Budget, DefinitionError, Harness, Usage, tool
 from sekisho.context import Mask, Offload, Summarize, Window, steps
 from sekisho.models import ContextLengthError, ModelError
 from sekisho.testing import ScriptedModel, call
@@ -49,6 +49,19 @@ def test_a_window_of_tokens_counts_the_whole_request():
 
 def test_by_default_a_run_stays_in_the_models_window():
     assert 2000 < largest(read(100, context_window=4000)[1]) <= 3000
+
+
+@pytest.mark.parametrize(("context", "window"), [([Window(tokens=3000)], None), ([], 4000)])
+def test_windows_follow_the_providers_own_count(context, window):
+    numbers = itertools.count()
+
+    def dense(request):
+        calls = (call("page", number=number),) if (number := next(numbers)) < 60 else ()
+        return Reply(calls=calls, usage=Usage(1, len(text_of(request)) // 2, 1))
+
+    model = ScriptedModel(dense, repeat=True, context_window=window)
+    assert 2000 < largest(Agent(model, tools=[page], context=context).run("Go.")) <= 3000
+    assert prefix_changes(model.requests) <= 10
 
 
 def test_a_result_larger_than_the_window_is_cut():

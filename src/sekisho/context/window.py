@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from sekisho.context.view import View, message_tokens
+from sekisho.context.view import View, inside, message_tokens
 from sekisho.errors import DefinitionError
 from sekisho.harness import sizes
 from sekisho.harness.frame import Frame
@@ -16,7 +16,7 @@ SHRINK = 0.7
 
 
 class Window:
-    """Keeps a request within so many messages, or estimated tokens of the whole request, or both.
+    """Keeps a request within so many messages, or tokens of the whole request, or both.
 
     The task and the latest reply with its results always stay. Older messages go half a window at a time, so that
     the prefix which providers cache changes seldom.
@@ -31,7 +31,9 @@ class Window:
     def __call__(self, view: View, ctx: Context) -> View:
         if self._messages:
             view = _cut(view, len(view.messages), self._messages, lambda message: 1)
-        return _within_tokens(view, self._tokens) if self._tokens else view
+        if self._tokens:
+            view = _within_tokens(view, int(self._tokens / inside(ctx).site.frame.conversation.density))
+        return view
 
 
 def fit(view: View, frame: Frame) -> View:
@@ -41,7 +43,7 @@ def fit(view: View, frame: Frame) -> View:
         return view
     limit = refused * SHRINK if refused else math.inf
     if window := view.model.context_window:
-        limit = min(limit, window - min(view.model.max_output_tokens, window // 4))
+        limit = min(limit, (window - min(view.model.max_output_tokens, window // 4)) / frame.conversation.density)
     return view if limit == math.inf else _within_tokens(view, int(limit))
 
 

@@ -6,6 +6,9 @@ from typing import Any
 from sekisho.harness import sizes
 from sekisho.transcript import Finished, Message, Reply, Requested, Started, Summary, ToolResult, ToolSpec, Usage, User
 
+TELLING_TOKENS = 500  # In a smaller request, what a provider adds of its own would pass for dense text.
+MAX_DENSITY = 4.0
+
 
 @dataclass(slots=True)
 class Conversation:
@@ -16,6 +19,7 @@ class Conversation:
     state: dict[str, Any] = field(default_factory=dict)  # Replaced on each change, never changed in place.
     summary: Summary | None = None
     too_long: dict[str, int] = field(default_factory=dict)  # By model: the smallest request that did not fit.
+    density: float = 1.0  # The provider's count of tokens for each that we estimate, where that is more.
 
     # The current turn.
     started: Started | None = None
@@ -31,6 +35,7 @@ class Conversation:
     # The latest request.
     requested: Requested | None = None
     sent: list[Message] = field(default_factory=list)
+    sent_tokens: int = 0
     instructions: str = ""
     tools: tuple[ToolSpec, ...] = ()
     answered_with: Usage | None = None
@@ -61,6 +66,18 @@ class Conversation:
             if count == len(ids):
                 results = {each.call_id: each for each in self.messages[-count:] if isinstance(each, ToolResult)}
                 self.messages[-count:] = [results[call_id] for call_id in ids]
+
+    def send(self, keep: int, added: list[Message]) -> None:
+        self.sent_tokens += sizes.tokens(added) - sizes.tokens(self.sent[keep:])
+        self.sent[keep:] = added
+
+    def calibrate(self, counted: int) -> None:
+        """Digits and code take more tokens than prose. It moves in jumps, since each move shifts a window's cut."""
+        if self.sent_tokens < TELLING_TOKENS or not (counted and self.requested):
+            return
+        density = counted / (self.sent_tokens + sizes.tokens((self.instructions, *self.tools, *self.requested.notes)))
+        if not 0.8 * self.density <= density <= self.density:
+            self.density = min(max(density * 1.05, 1.0), MAX_DENSITY)
 
     def swap(self, old: Message, new: Message) -> None:
         index = next(index for index in reversed(range(len(self.messages))) if self.messages[index] is old)

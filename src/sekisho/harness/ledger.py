@@ -156,7 +156,7 @@ class Ledger:
 
     def _on_requested(self, entry: t.Requested) -> None:
         side = self.conversations[entry.parent]
-        side.sent[entry.keep :] = [self._messages[each] if isinstance(each, int) else each for each in entry.add]
+        side.send(entry.keep, [self._messages[each] if isinstance(each, int) else each for each in entry.add])
         if entry.instructions is not None:
             side.instructions = entry.instructions
         if entry.tools is not None:
@@ -180,6 +180,7 @@ class Ledger:
             for parent in self.lineage(entry.parent):
                 self.usage[parent] += entry.usage
             side.answered_with = entry.usage
+            side.calibrate(entry.usage.input_tokens)
         side.add(entry)
         side.open_reply = entry
         for call in entry.calls:
