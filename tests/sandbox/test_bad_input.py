@@ -1,5 +1,6 @@
 """Programs that misbehave, and options that are wrong."""
 
+import asyncio
 import gc
 import os
 import signal
@@ -76,6 +77,38 @@ def test_a_lost_interpreter_is_explained_and_replaced_and_files_remain(kind, cod
         assert (after.value, after.notes) == ([False, "yes"], ())
 
 
+FORGED = "import gc; [each for each in gc.get_objects() if type(each).__name__ == 'Channel'][0].send([])"
+FILL = "for (let n = 300; n--;) Deno.writeFileSync('.' + n, new Uint8Array(1e6)), await pause()"
+
+
+@pytest.mark.parametrize(
+    ("kind", "code", "words"),
+    [
+        ("portable", f"print(1); {FORGED}", "control channel"),
+        ("javascript", "console.log(1); process.abort()", "Aborted"),
+        ("javascript", "console.log(1); Deno.writeTextFileSync('/dev/fd/3', '{\\n'); for (;;);", "control channel"),
+        ("javascript", f"console.log(1); const pause = () => new Promise((go) => setTimeout(go, 5)); {FILL}", "5 MB"),
+        ("shell", "echo 1; kill -9 $PPID", "Killed"),
+        ("shell", "echo 1; for n in $(seq 300); do head -c 1M /dev/zero > .$n; sleep 0.005; done", "5 MB"),
+    ],
+)
+def test_the_other_engines_recover_in_the_same_way(kind, code, words):
+    with local(kind, disk_mb=5).session() as session:
+        done = session.execute(code)
+        assert (done.status, done.stdout) == ("error", "1\n")
+        assert words in done.error and "variables are gone" in done.notes[0]
+        assert session.execute("").status == "ok"
+
+
+async def test_the_host_serves_others_during_a_flood(workspace):
+    flood = asyncio.ensure_future(local("shell", workspace=workspace, timeout=250).aexecute("touch started; yes"))
+    await asyncio.to_thread(eventually, (workspace / "started").exists)
+    assert (await local("python").aexecute("6 * 7")).value == 42
+    assert flood.cancel()
+    await asyncio.wait([flood])
+    assert not working_in(workspace)
+
+
 def test_an_interpreter_that_dies_between_calls_is_noticed(workspace):
     with local("python", workspace=workspace).session() as session:
         session.execute("x = 1")
@@ -86,8 +119,9 @@ def test_an_interpreter_that_dies_between_calls_is_noticed(workspace):
         assert session.execute("2").value == 2
 
 
-def test_a_huge_allocation_spares_the_session():
-    with local("python", memory_mb=100).session() as session:
+@pytest.mark.parametrize("kind", ["python", "portable"])
+def test_a_huge_allocation_spares_the_session(kind):
+    with local(kind, memory_mb=100).session() as session:
         assert session.execute("x = 1; bytearray(1 << 30)").status == "memory"
         assert session.execute("x").value == 1
 

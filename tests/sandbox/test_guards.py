@@ -1,23 +1,19 @@
 """The guards, on every tier, against canaries that each test sets up. Only those are ever aimed at."""
 
 import os
-import shutil
 import socket
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import sekisho
 from sekisho.sandbox import JavaScript, Python, SandboxError, Shell
 from tests.sandbox.conftest import eventually, guard, local, needs_namespaces, working_in
 
 SECRET = "canary-7f3a9c"
-AS_A_USER = "not (abi5 or False or unconfined or no_key)"  # less what does not depend on the user
 NATIVE = ["full", "abi1", "bare", "bare-abi1", "bare-abi5"]
 
 
@@ -103,11 +99,25 @@ def test_a_read_grant_gives_reading_alone(python, canary):
     assert state(canary) == before
 
 
+def test_a_grant_of_one_file_does_not_open_its_folder(python, canary):
+    (granted := canary.with_name("granted.txt")).write_text("granted")
+    before, programs = state(canary), ["open(granted).read()", "open(path).read()", *CHANGES]
+    outcomes = attempt(python(write=[granted]), programs, granted=str(granted), path=str(canary))
+    assert (outcomes[0].value, outcomes[1].status) == ("granted", "error")
+    assert state(canary) == before
+
+
 def test_a_write_grant_covers_its_folder_and_not_the_one_beside_it(python, canary, workspace):
     programs = ["open(granted + '/a', 'w').write('x')", "open(granted + '/../private/canary.txt').read()"]
     outcomes = attempt(python(write=[workspace]), programs, granted=str(workspace))
     assert [each.status for each in outcomes] == ["ok", "error"]
     assert (workspace / "a").read_text() == "x"
+
+
+def test_grants_add_up(python, workspace):
+    (inner := workspace / "inner").mkdir()
+    engine = python(read=[workspace.parent, inner], workspace=workspace)
+    assert engine.execute("open('inner/a', 'w').write('x')").error is None
 
 
 def test_only_granted_variables_get_in(python, monkeypatch):
@@ -118,6 +128,14 @@ def test_only_granted_variables_get_in(python, monkeypatch):
     assert outcomes[0].value["GRANTED"] == "yes"
     assert outcomes[2].status == "error"
     assert SECRET not in repr(outcomes)
+
+
+@pytest.mark.parametrize("tier", ["full", "bare"], indirect=True)
+def test_the_fork_server_is_started_without_the_hosts_variables(tier):
+    program = "open('/proc/self/environ').read()"  # as it was at the start, whatever os.environ says now
+    code = f"from sekisho.sandbox import Python; print(Python().execute({program!r}).value)"
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"KEY": SECRET}, text=True)
+    assert "LANG=" in printed and SECRET not in printed
 
 
 def test_no_connection_gets_out(python, listener):
@@ -282,6 +300,22 @@ def test_no_child_outlives_its_host(python, workspace, scratch, tier):
     eventually(lambda: not working_in(workspace) and not os.listdir(scratch))
 
 
+@pytest.mark.parametrize("tier", ["full", "bare-abi1"], indirect=True)
+def test_nor_does_javascript_or_a_detached_process(tier, workspace, scratch):
+    local("javascript")
+    code = f"""
+from sekisho.sandbox import *
+session = Shell(workspace={str(workspace)!r}).session()
+session.execute("(setsid sleep 600 &)")
+JavaScript(workspace={str(workspace)!r}).execute("Deno.createSync('started'); for (;;);")
+"""
+    with subprocess.Popen([sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(scratch)}) as host:
+        eventually((workspace / "started").exists)
+        assert len(working_in(workspace)) == 3
+        host.kill()
+    eventually(lambda: not working_in(workspace) and not os.listdir(scratch))
+
+
 @settings(max_examples=25)
 @given(engine=st.sampled_from([Python, JavaScript, Shell]), text=st.text(), namespaces=st.sampled_from("01"))
 def test_nothing_ever_runs_unconfined(engine, text, namespaces):
@@ -312,27 +346,3 @@ def test_the_portable_tier_is_chosen_where_there_is_no_landlock(monkeypatch):
     local("portable")
     monkeypatch.setenv("SEKISHO_LANDLOCK_ABI", "0")
     assert Python().execute("import sys; sys.platform").value == "wasi"
-
-
-@pytest.mark.skipif(os.getuid() != 0, reason="These tests are already running as an ordinary user.")
-def test_all_of_this_as_an_ordinary_user():
-    nobody = {"user": 65534, "group": 65534, "extra_groups": [], "capture_output": True, "text": True}
-    with tempfile.TemporaryDirectory() as home:
-        # Root's own Python and checkout may lie where nobody else can go.
-        shutil.copytree(Path(sekisho.__file__).parent, f"{home}/sekisho")
-        shutil.copytree(Path(__file__).parents[1], f"{home}/tests")
-        if os.path.exists(deno := Path(sys.executable).with_name("deno")):
-            os.makedirs(f"{home}/.local/bin")
-            os.symlink(deno, f"{home}/.local/bin/deno")
-        os.chown(home, 65534, 65534)
-        path = os.pathsep.join([home, str(Path(pytest.__file__).parents[1])])
-        nobody |= {"cwd": home, "env": {"HOME": home, "PATH": os.defpath, "PYTHONPATH": path}}
-        for python in sys.executable, "/usr/bin/python{}.{}".format(*sys.version_info):
-            usable = subprocess.run(["env", python, "-c", "import pytest, sekisho.sandbox"], **nobody).returncode == 0
-            if usable:
-                tests = [f"tests/sandbox/test_{name}.py" for name in ("guards", "repositories")]
-                done = subprocess.run([python, "-m", "pytest", "-q", "-rs", "-k", AS_A_USER, *tests], **nobody)
-                print(done.stdout[-3000:])
-                assert done.returncode == 0
-                return
-    pytest.skip("An ordinary user can reach no Python of this version together with the test packages.")

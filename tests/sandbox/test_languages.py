@@ -165,7 +165,9 @@ PYTHON = "{prompt}{canonical_solution}\n{test}\ncheck({entry_point})".format_map
 JAVASCRIPT = "{prompt}{canonical_solution}\n{test}".format_map
 
 
-def test_humaneval_python(data):
+@pytest.mark.parametrize("namespaces", "10")
+def test_humaneval_python(data, namespaces, monkeypatch):
+    monkeypatch.setenv("SEKISHO_NAMESPACES", namespaces)
     assert failures(local("python"), data / "humaneval/python.jsonl.gz", PYTHON) == set()
 
 

@@ -107,6 +107,13 @@ def test_attachments_go_in_and_files_come_out(journal):
     assert run(local("python"), "open('a.gif').read()", thread="a", journal=journal)[0][0].startswith("1\n")
 
 
+def test_a_chart_is_in_the_next_request():
+    pytest.importorskip("matplotlib")
+    model = ScriptedModel(call("python", code="import matplotlib.pyplot as plt; plt.plot([1])"), "done")
+    Agent(model, tools=[local("python")]).run("Go.")
+    assert [(file.name, file.is_image) for file in model.requests[1].messages[-1].files] == [("figure-1.png", True)]
+
+
 def test_an_attachment_never_replaces_a_users_file(workspace):
     (workspace / "a.gif").write_text("mine")
     assert run(local("python", workspace=workspace), "open('a.gif').read()", files=[File("a.gif", b"")])[0] == ["mine"]

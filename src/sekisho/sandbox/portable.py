@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from sekisho.sandbox import forkserver
 from sekisho.sandbox.child.plan import EXITS, Plan
-from sekisho.sandbox.policy import Policy
+from sekisho.sandbox.policy import Policy, within
 from sekisho.sandbox.records import Output, SandboxError
 from sekisho.sandbox.runner import MAX_MESSAGE, Ended
 
@@ -33,7 +33,7 @@ def obstacle() -> tuple[str, str] | None:
 
 
 def plan(policy: Policy, scratch: Path, root: Path) -> Plan:
-    read = [str(path) for path in policy.read if path not in policy.writable]
+    read = [str(path) for path in policy.read if not within(path, policy.writable)]
     write = [str(path) for path in (root, scratch / "home", *policy.write)]
     env = {"HOME": "/tmp", "TMPDIR": "/tmp"} | policy.env
     return Plan([], str(scratch), str(root), read, write, [], {}, env, policy.memory, policy.disk, 1)
