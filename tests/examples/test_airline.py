@@ -136,10 +136,17 @@ def test_a_write_needs_the_owners_id_from_the_customer_not_from_a_lookup(db, pro
     assert db == sample()
 
 
-@pytest.mark.parametrize("unknown", [cancel("TYPO01"), book(flights=legs(SK9=1)), book(user_id="nobody")])
-def test_a_write_to_something_that_does_not_exist_is_denied(db, unknown):
+@pytest.mark.parametrize(
+    ("unknown", "told"),
+    [
+        (cancel("TYPO01"), "no reservation TYPO01"),
+        (book(flights=legs(SK9=1)), "no flight SK9"),
+        (book(user_id="nobody"), "no user nobody"),
+    ],
+)
+def test_a_write_to_something_that_does_not_exist_is_denied_with_the_cause(db, unknown, told):
     (result,), _ = serve(db, unknown)
-    assert result.status == "denied"
+    assert (result.status, result.text.count(told)) == ("denied", 1)
     assert db == sample()
 
 
