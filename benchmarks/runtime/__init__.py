@@ -1,0 +1,1 @@
+"""The runtime beside its peers and a bare loop, against one server on loopback."""

@@ -1,0 +1,79 @@
+"""The table and the chart."""
+
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.runtime.rows import CONTENDERS, PEERS, ROWS, Figure
+
+Samples = dict[str, list[dict[str, float]]]
+
+NAMES = {"sekisho": "Sekisho", "bare": "bare loop", "langchain": "LangChain"}
+COLOURS = {"sekisho": "#c8402f", "bare": "#d0d4d9"}
+
+
+class Line(NamedTuple):
+    figure: Figure
+    medians: dict[str, float]
+
+    @property
+    def ratio(self) -> float | None:
+        peers = [value for name, value in self.medians.items() if name in PEERS]
+        return min(peers) / self.medians["sekisho"] if peers and "sekisho" in self.medians else None
+
+    @property
+    def missed(self) -> bool:
+        return bool(self.ratio and self.figure.target and self.ratio < self.figure.target)
+
+    def shown(self, name: str) -> str:
+        value = self.medians[name]
+        return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {self.figure.unit}"
+
+    def worded(self, ratio: float) -> str:
+        return f"{1 / ratio:.0%} of it" if self.figure.measure == "memory" else f"{ratio:.1f}×"
+
+
+def lines(rows: dict[str, Samples]) -> list[Line]:
+    return [
+        Line(figure, {name: statistics.median(each[figure.measure] for each in taken) for name, taken in row.items()})
+        for key, row in rows.items()
+        for figure in ROWS[key].figures
+        if row
+    ]
+
+
+def table(found: list[Line]) -> str:
+    names = [name for name in CONTENDERS if any(name in line.medians for line in found)]
+    cells = [["Work", *(NAMES.get(name, name) for name in names), "Against the best peer", "Target"]]
+    for line in found:
+        ratio, target = line.ratio, line.figure.target
+        verdict = f"{line.worded(target)}: {'MISSED' if line.missed else 'met'}" if ratio and target else ""
+        values = [line.shown(name) if name in line.medians else "not run" for name in names]
+        cells.append([line.figure.title, *values, line.worded(ratio) if ratio else "", verdict])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+
+
+def draw(found: list[Line], path: Path) -> None:
+    """A panel for each figure in which Sekisho met a peer. Scales are linear and start at zero."""
+    import matplotlib
+    from matplotlib.figure import Figure as Chart
+
+    panels = [line for line in found if line.ratio][:6] or found
+    matplotlib.rcParams.update({"font.size": 9, "svg.hashsalt": "runtime"})
+    chart = Chart(figsize=(9, 1.9 * (height := (len(panels) + 1) // 2)), layout="constrained")
+    for number, line in enumerate(panels, 1):
+        axes, names = chart.add_subplot(height, 2, number), sorted(line.medians, key=line.medians.get, reverse=True)
+        bars = axes.barh(
+            [NAMES.get(name, name) for name in names],
+            [line.medians[name] for name in names],
+            color=[COLOURS.get(name, "#7d8996") for name in names],
+        )
+        axes.bar_label(bars, [line.shown(name) for name in names], padding=3)
+        axes.set_title(line.figure.title, loc="left", fontweight="bold", fontsize=10)
+        axes.set(xticks=[], xlim=(0, 1.2 * max(line.medians.values())))
+        axes.tick_params(length=0)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    chart.savefig(path, metadata={"Date": None, "Creator": None})
