@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from sekisho import Agent, Budget, Content, Context, File, Harness, tool
+from sekisho.sandbox import Python
 
 
 @tool(usage="Only when asked to pay.")
@@ -49,6 +50,7 @@ class Frozen(Harness):
 agent = Agent("chat:scripted", name="bank", instructions="You keep the books.", tools=[pay, statements])
 frozen = agent.replace(harness=[Frozen()])
 thrifty = agent.replace(budget=Budget(steps=1))
+analyst = agent.replace(tools=[Python()])
 typed = agent.replace(output=dict[str, int])
 
 

@@ -1,5 +1,7 @@
 import io
 import json
+import shutil
+import subprocess
 import sys
 from typing import NamedTuple
 
@@ -7,6 +9,7 @@ import pytest
 
 from sekisho.cli import main
 from tests.cli.server import Server
+from tests.cli.terminal import Terminal
 
 
 @pytest.fixture
@@ -27,6 +30,7 @@ def server(folder, monkeypatch):
     """The default model is a scripted server on loopback."""
     with Server() as running:
         monkeypatch.setenv("OPENAI_BASE_URL", running.url)
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", running.url.removesuffix("/v1"))
         monkeypatch.setenv("SEKISHO_MODEL", "chat:scripted")
         yield running
 
@@ -51,3 +55,30 @@ def sekisho(server, capsys, monkeypatch):
         return Ran(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def process(server):
+    """Run a command as a process of its own, with no terminal."""
+
+    def run(*arguments, stdin=b""):
+        done = subprocess.run([sys.executable, "-m", "sekisho", *map(str, arguments)], input=stdin, capture_output=True)
+        return Ran(done.returncode, done.stdout.decode(), done.stderr.decode())
+
+    return run
+
+
+@pytest.fixture
+def terminal(server, tmp_path_factory):
+    """Start a command in a real terminal."""
+    if not shutil.which("tmux"):
+        pytest.skip("tmux is not on PATH")
+    sockets, opened = tmp_path_factory.mktemp("tmux"), []
+
+    def start(*arguments, **size):
+        opened.append(Terminal(sockets / str(len(opened))))
+        return opened[-1].start(*arguments, **size)
+
+    yield start
+    for each in opened:
+        each.close()

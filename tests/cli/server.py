@@ -51,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             for part in parts:
                 if isinstance(part, threading.Event):
-                    part.wait(60)
+                    part.wait(300)
                 for word in re.findall(r"\s*\S+|\s+", part) if isinstance(part, str) else ():
                     self.event({"choices": [{"index": 0, "delta": {"content": word}}]})
             self.event({"choices": [{"delta": {"tool_calls": calls}, **ending}], "usage": usage})

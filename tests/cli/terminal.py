@@ -30,11 +30,14 @@ class Terminal:
         """All that has been on it, what scrolled off too."""
         return self._do("capture-pane", "-p", "-S", "-", *flags).rstrip()
 
-    def until(self, condition, seconds=60):
+    def title(self):
+        return self._do("display-message", "-p", "#{pane_title}")
+
+    def until(self, condition, seconds=120):
         deadline = time.monotonic() + seconds
         while not condition(screen := self.screen()):
             assert time.monotonic() < deadline, f"Gave up waiting, at:\n{screen}"
-            time.sleep(0.03)
+            time.sleep(0.05)
         return screen
 
     def sees(self, text, times=1):

@@ -1,16 +1,11 @@
 import hashlib
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from sekisho.testing import call
-
-BANK = str(Path(__file__).with_name("bank.py"))
-HOSTILE = "\x1b[2J\x1b]0;title\x07\x9b1m\rgone\u202egnp.exe [red]x[/red] :smile:"
-SPELLED = r"\x1b[2J\x1b]0;title\x07\x9b1m\rgone\u202egnp.exe [red]x[/red] :smile:"
+from tests.cli.samples import BANK, HOSTILE, SPELLED
 
 
 def test_the_answer_goes_to_stdout_and_the_steps_to_stderr(sekisho, server):
@@ -22,11 +17,9 @@ def test_the_answer_goes_to_stdout_and_the_steps_to_stderr(sekisho, server):
     assert server.heard()[-1] == "42"
 
 
-def test_it_runs_as_a_module_with_a_prompt_from_a_pipe(server):
+def test_it_runs_as_a_module_with_a_prompt_from_a_pipe(process, server):
     server.says("こんにちは")
-    command = [sys.executable, "-m", "sekisho", "run", "-", "--quiet"]
-    done = subprocess.run(command, input="挨拶して".encode(), capture_output=True)
-    assert (done.returncode, done.stdout.decode(), done.stderr) == (0, "こんにちは\n", b"")
+    assert process("run", "-", "--quiet", stdin="挨拶して".encode()) == (0, "こんにちは\n", "")
     assert server.heard()[-1] == "挨拶して"
 
 
@@ -90,6 +83,31 @@ def test_a_file_reaches_the_sandbox_unchanged_with_a_short_preview(sekisho, serv
     assert server.heard()[-1] == hashlib.sha256(data).hexdigest()
     assert previewed in server.heard()[1] and name in server.heard()[1] and len(server.heard()[1]) < 600
     assert os.listdir(folder) == [name]
+
+
+def test_ones_own_agent_gets_a_file_in_its_sandbox_in_later_turns_too(sekisho, server, folder):
+    (folder / "data.bin").write_bytes(b"\0\xff")
+    server.says("Noted.", call("python", code="print(open('data.bin', 'rb').read().hex())"), "Read.")
+    sekisho("run", "Keep it.", "--agent", f"{BANK}:analyst", "--file", "data.bin", "--thread", "t")
+    (folder / "data.bin").unlink()
+    sekisho("run", "Read it.", "--agent", f"{BANK}:analyst", "--thread", "t")
+    assert server.heard()[-1] == "00ff"
+
+
+def test_an_agent_with_no_sandbox_gets_short_text_whole_and_nothing_else(sekisho, server, folder):
+    (folder / "note.txt").write_text("line\n" * 20 + "the end")
+    (folder / "data.bin").write_bytes(b"\0")
+    server.says("Read.")
+    sekisho("run", "Look.", "--agent", BANK, "--file", "note.txt")
+    assert server.heard()[-1].endswith("the end\n\nLook.")
+    for command in (["run", "Look."], ["chat"]):
+        ran = sekisho(*command, "--agent", BANK, "--file", "data.bin")
+        assert ran.code == 2 and "Add Python()" in ran.err
+
+
+def test_a_budget_flag_leaves_the_agents_other_limits(sekisho, server):
+    server.says(call("pay", to="Ann", amount=5), "Done.")
+    assert sekisho("run", "Pay.", "--agent", f"{BANK}:thrifty", "--max-seconds", "900").code == 5
 
 
 def test_a_workbook_is_previewed_by_sheet(sekisho, server):

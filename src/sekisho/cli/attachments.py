@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from sekisho import File
+from sekisho import Agent, File
 from sekisho.cli.failure import UsageError
 from sekisho.cli.text import clip, counted, visible
 
-MAX_BYTES = 512 << 20
+MAX_BYTES, MAX_JOURNALLED_BYTES = 512 << 20, 64 << 20
 LINES, LINE_CHARS, HEAD_BYTES = 5, 300, 1 << 16
 
 # A workbook is a zip file of XML from anywhere, so it is opened in the sandbox.
@@ -48,17 +48,39 @@ def read_bytes(path: str, limit: int) -> bytes:
     return data
 
 
-def attach(prompt: str, files: Sequence[File], *, in_sandbox: bool) -> tuple[str, list[File]]:
-    """The prompt with what the model needs to know of the files, and the images to show it."""
+def attach(prompt: str, files: Sequence[File], own: Agent | None) -> tuple[str, list[File]]:
+    """The prompt with what the model needs to know of the files, and the files that travel with it.
+
+    The interpreter's sandbox was made with the files. A user's `own` agent gets them with the prompt, and so in its
+    journal: for its sandbox if it has one, else as text.
+    """
+    if own:
+        check(files, own)
+    in_sandbox = not own or _has_sandbox(own)
     described = [preview(file) if in_sandbox or file.is_image else _whole(file) for file in files]
-    return "\n\n".join([*described, prompt]), [file for file in files if file.is_image]
+    return "\n\n".join([*described, prompt]), [file for file in files if file.is_image or (own and in_sandbox)]
+
+
+def check(files: Sequence[File], own: Agent) -> None:
+    """Refuse what could not travel with a prompt to this agent."""
+    if sum(len(file.data) for file in files) > MAX_JOURNALLED_BYTES:
+        raise UsageError(
+            f"Files for your own agent are kept in its journal, so the most is {MAX_JOURNALLED_BYTES >> 20} MB. "
+            "Give larger ones to its sandbox: Python(files=[...])."
+        )
+    for file in () if _has_sandbox(own) else files:
+        if not file.is_image and (len(file.data) > HEAD_BYTES or b"\0" in file.data):
+            raise UsageError(
+                f"Your agent has no sandbox, so {file.name} would go into the prompt, which takes only UTF-8 text "
+                f"of up to {HEAD_BYTES >> 10} KB. Add Python() to its tools."
+            )
+
+
+def _has_sandbox(agent: Agent) -> bool:
+    return any(tool.language for tool in agent.tools)
 
 
 def _whole(file: File) -> str:
-    if len(file.data) > HEAD_BYTES or b"\0" in file.data:
-        raise UsageError(
-            f"{file.name} cannot go into the prompt. Give it to your agent's sandbox: Python(files=[...])."
-        )
     return f"The file {file.name!r}:\n{file.data.decode('utf-8-sig', 'backslashreplace')}"
 
 

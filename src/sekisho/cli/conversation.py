@@ -12,7 +12,7 @@ from typing import Any
 
 from sekisho import Result, Usage
 from sekisho.cli import attachments, options
-from sekisho.cli.driver import Driver
+from sekisho.cli.driver import Driver, new_name
 from sekisho.cli.failure import Exit, UsageError, explain
 from sekisho.cli.live import Watch
 from sekisho.cli.outcome import explain_ending
@@ -22,7 +22,7 @@ from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_text, counted, one_line, spend
 from sekisho.context import steps
 from sekisho.journal import Journal, RunInfo
-from sekisho.transcript import Reply, new_id
+from sekisho.transcript import Reply
 
 KEYS = {
     "Alt-Enter": "break a line",
@@ -43,7 +43,7 @@ def add_thread(parser: argparse.ArgumentParser) -> None:
 
 def thread_for(args: argparse.Namespace, journal: Journal, recipe: Recipe) -> str:
     if not args.latest:
-        return str(args.thread or new_id(12))
+        return str(args.thread or new_name())
     for run in journal.runs(limit=MAX_SEARCHED_RUNS):
         if (kept := Recipe.recall(run.run_id)) and kept.is_like(recipe):
             return run.thread
@@ -54,7 +54,10 @@ class Conversation:
     def __init__(self, args: argparse.Namespace, recipe: Recipe, out: Path | None = None) -> None:
         self._agent, self._recipe = recipe.cook()
         self._thread = thread_for(args, self._agent.journal, self._recipe)
-        self._state, self._unsent = vars(args).get("state"), recipe.attached
+        self._state, self._files = vars(args).get("state"), recipe.attached
+        self._opening = True  # The state and the files have yet to go into this thread.
+        if recipe.agent:
+            attachments.check(self._files, self._agent)
         self._speech = Screen(sys.stdout)
         self._screen = self._speech if self._speech.is_terminal else Screen(sys.stderr)
         self._watch = Watch(self._screen, self._speech)
@@ -103,6 +106,7 @@ class Conversation:
         except BrokenPipeError:
             raise
         except Exception as error:
+            # The library's note says how a program would resume the run.
             error.__notes__ = ["/resume tries again."] if hasattr(error, "__notes__") else []
             self._screen.line((one_line(explain(error)), "red"))
             return Exit.USAGE if isinstance(error, UsageError) else Exit.ERROR
@@ -111,13 +115,18 @@ class Conversation:
                 self._screen.line()
 
     def _ask(self, text: str) -> Exit:
-        prompt, files = attachments.attach(text, self._unsent, in_sandbox=not self._recipe.agent)
-        agent, recipe = self._agent, self._recipe
+        agent, recipe, earlier = self._agent, self._recipe, self._driver.run_id
         if self._compact:
             agent, recipe = compacting(agent), recipe.replace(compact=True)
-        given = {"thread": self._thread, "state": self._state, "files": files}
-        self._unsent, self._state, self._compact = [], None, False
-        return self._conclude(self._driver.start(agent, recipe, prompt, **given))
+        given: dict[str, Any] = {"thread": self._thread}
+        if self._opening:
+            text, files = attachments.attach(text, self._files, agent if recipe.agent else None)
+            given |= {"state": self._state, "files": files}
+        try:
+            return self._conclude(self._driver.start(agent, recipe, text, **given))
+        finally:
+            if self._driver.run_id != earlier:  # Else the turn never began.
+                self._opening = self._compact = False
 
     def _conclude(self, result: Result[Any]) -> Exit:
         if result.status == "done" and not self._was_said(result):
@@ -189,7 +198,7 @@ class Conversation:
 
     def do_new(self) -> None:
         """begin another conversation"""
-        self._thread, self._unsent, self._compact = new_id(12), self._recipe.attached, False
+        self._thread, self._opening, self._compact = new_name(), True, False
         self._remark("This is a new conversation.")
 
     def do_help(self) -> None:

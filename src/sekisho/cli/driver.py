@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from sekisho.cli.recipe import Recipe
 from sekisho.cli.review import Review
 from sekisho.cli.screen import Screen
 from sekisho.models import Local
-from sekisho.transcript import Delta, Entry, Resumed, Started, ToolResult, new_id
+from sekisho.transcript import Delta, Entry, Resumed, Started, ToolResult
 
 
 class Driver:
@@ -38,7 +39,7 @@ class Driver:
         self._loop.close()
 
     def start(self, agent: Agent, recipe: Recipe, prompt: str, **options: Any) -> Result[Any]:
-        run_id = new_id(12)
+        run_id = new_name()
         if agent.journal.durable:
             recipe.keep(run_id)
         return self._drive(agent, run_id, agent.stream(prompt, run_id=run_id, **options))
@@ -91,6 +92,11 @@ class Driver:
                 if self._watch:
                     self._watch.progress.reviewed.add(pending.call.id)
         return decisions
+
+
+def new_name() -> str:
+    """For a run or a thread. It is short enough to type, and never looks like an option."""
+    return secrets.token_hex(6)
 
 
 def review_for(recipe: Recipe | None, screen: Screen) -> Review:

@@ -12,6 +12,7 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
 
 from sekisho.cli import places
@@ -44,6 +45,7 @@ def _editor(commands: Mapping[str, str]) -> Callable[[], str]:
         completer=_Commands(commands),
         complete_while_typing=Condition(lambda: get_app().current_buffer.text.startswith("/")),
         key_bindings=_keys(),
+        input_processors=[TabsProcessor(char1=" ", char2=" ")],
         enable_open_in_editor=True,
         enable_suspend=True,
         output=create_output(always_prefer_tty=True),

@@ -1,6 +1,7 @@
 """How a command ends: exit codes, and errors as one line."""
 
 import contextlib
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -38,7 +39,7 @@ def as_usage_error(kind: type[Exception] = SekishoError) -> Iterator[None]:
 def explain(error: BaseException) -> str:
     """What went wrong and, if that was in the user's own code, where."""
     if isinstance(error, SekishoError):
-        message = str(error)
+        message = re.sub(r", or pass (a Model|\w+=)(?=\.)", "", str(error))  # That remedy is for a program.
     elif isinstance(error, OSError) and error.filename:
         message = f"{error.filename}: {error.strerror}."
     else:

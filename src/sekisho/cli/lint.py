@@ -58,6 +58,8 @@ def _subject(reference: str) -> Any:
 def _show(report: testing.Lint, screen: Screen, tokens: bool) -> None:
     for finding in report.findings:
         screen.line((one_line(finding.place), "bold"), f": {one_line(finding.message)} ", (f"[{finding.rule}]", "dim"))
+        if finding.also:
+            screen.line((f"  Also: {one_line(', '.join(finding.also))}", "dim"))
         screen.line(("  Fix: ", "green"), one_line(finding.fix))
     if tokens:
         screen.table(("TOKENS", "TOOL"), [(f"{count:,}", name) for name, count in report.tokens.items()], ["TOKENS"])

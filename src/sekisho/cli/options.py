@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -75,7 +76,7 @@ def add_grants(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     group.add_argument("--memory-mb", type=count, metavar="N", help="memory")
     group.add_argument("--read", action="append", metavar="PATH", help="a path to read (repeatable)")
     group.add_argument("--write", action="append", metavar="PATH", help="a path to change (repeatable)")
-    group.add_argument("--env", action="append", metavar="NAME", help="a variable of yours (repeatable)")
+    group.add_argument("--env", action="append", type=variable, metavar="NAME", help="a variable of yours (repeatable)")
     group.add_argument("--network", action="store_true", help="the whole network")
     return group
 
@@ -114,6 +115,20 @@ def json_object(text: str) -> dict[str, Any]:
 def name(text: str) -> str:
     if not (0 < len(text) <= 256 and text.isprintable()):
         raise argparse.ArgumentTypeError("a name is 1 to 256 printable characters")
+    return text
+
+
+def variable(text: str) -> str:
+    """Only a name, since a value would be kept with the run."""
+    if text not in os.environ:
+        problem = "give just its name" if "=" in text else f"{text} is not set"
+        raise argparse.ArgumentTypeError(f"{problem}. Export the variable, then name it")
+    return text
+
+
+def existing_file(text: str) -> str:
+    if not os.path.exists(text):
+        raise argparse.ArgumentTypeError(f"there is no file {text}")
     return text
 
 

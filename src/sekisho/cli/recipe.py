@@ -14,9 +14,9 @@ from typing import Any, Self
 
 import msgspec
 
-from sekisho import Agent, Budget, Context, File, SekishoError
+from sekisho import Agent, Budget, Context, File
 from sekisho.cli import attachments, loading, places
-from sekisho.cli.failure import UsageError, as_usage_error
+from sekisho.cli.failure import as_usage_error
 from sekisho.context import Summarize, View
 from sekisho.journal import Journal, open_journal
 from sekisho.models import Model, resolve
@@ -114,10 +114,8 @@ def _file_name(run_id: str) -> str:
 
 
 def model_named(name: str) -> Model:
-    try:
+    with as_usage_error():
         return resolve(name)
-    except SekishoError as error:
-        raise UsageError(str(error).replace(", or pass a Model", "")) from None
 
 
 def journal_at(location: str) -> Journal:

@@ -21,8 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    asked = Recipe.of(args)
-    prompt, files = attachments.attach(options.prompt_from(args.prompt), asked.attached, in_sandbox=not args.agent)
+    asked, prompt = Recipe.of(args), options.prompt_from(args.prompt)
     agent, recipe = asked.cook()
+    prompt, files = attachments.attach(prompt, asked.attached, agent if args.agent else None)
     given = {"files": files, "state": args.state, "thread": args.thread}
     return see_through(args, recipe, args.out, lambda driver: driver.start(agent, recipe, prompt, **given))

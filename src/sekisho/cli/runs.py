@@ -36,7 +36,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_journal(parser)
     action = parser.add_argument_group("instead of listing").add_mutually_exclusive_group()
     action.add_argument("--export", metavar="RUN", help="print a run and its thread's earlier runs as JSON lines")
-    action.add_argument("--import", dest="restore", metavar="FILE", help="add an export to the journal")
+    action.add_argument(
+        "--import", dest="restore", type=options.existing_file, metavar="FILE", help="add an export to the journal"
+    )
     action.add_argument("--delete", metavar="RUN", help="delete the latest run of a thread")
     action.add_argument("--delete-thread", metavar="NAME", help="delete all runs of a thread")
 
