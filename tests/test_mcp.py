@@ -147,6 +147,14 @@ async def test_concurrent_runs_get_their_own_results_and_closing_ends_the_proces
     assert "is closed, so the call was not made" in use(server, "do").text
 
 
+def test_a_guard_needs_a_default_for_an_argument_that_may_be_left_out(bare):
+    schema = {"type": "object", "properties": {"force": {"type": "boolean"}}}
+    with bare(listed("a", inputSchema=schema), listed("b", inputSchema=schema)) as server:
+        server["a"].guard(lambda force=False: None)
+        server["b"].guard(lambda force: None)
+        assert [use(server, name).status for name in "ab"] == ["ok", "denied"]
+
+
 def test_a_command_gets_only_the_variables_that_it_is_given(bare, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "ours")
     with bare(env={"TOKEN": "theirs"}) as server:

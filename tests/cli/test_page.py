@@ -106,6 +106,7 @@ def test_a_run_shows_its_code_chart_agents_verdict_and_cost(show, showcase):
     assert tab.locator("#call1 img").evaluate("image => image.naturalWidth") > 100
     assert tab.inner_text("#call1 .call .title") == "travel_spend"
     assert tab.inner_text(".tree > li > ul b") == "policy" and tab.inner_text(".agent .call .title") == "search_rules"
+    assert tab.inner_text(".task") == "How large may a quarter's travel budget be?"
     assert tab.inner_text(".ruling").split("\n") == ["denied", "within_limit", "Amounts over ¥100,000 need a director."]
 
 
@@ -183,7 +184,8 @@ def test_a_thousand_steps_can_be_filtered_and_jumped_through(show):
     tab = show(transcript)
     assert figures(tab)["Steps"] == "1,000" and tab.locator("path").count() == 5
     tab.fill("input", "KEY-987.")
-    assert titles(tab) == ["look"]
+    assert titles(tab) == ["look"] and tab.inner_text("#call987 .origin").strip() == "Step 987"
+    assert tab.inner_text(".verdicts small") == "by limit · step 700"
     tab.click(".verdicts a")  # Its row is both filtered out and folded away.
     assert 0 < tab.locator(".ruling").bounding_box()["y"] < 700 and tab.input_value("input") == ""
     tab.click("#problems")

@@ -112,11 +112,14 @@ def test_looking_at_a_repository_runs_none_of_its_commands(use, root):
     assert not (root / "ran").exists()
 
 
-def test_the_shell_works_but_cannot_plant_a_hook(workspace, root):
+def test_the_shell_works_but_cannot_plant_a_hook_or_change_the_config(workspace, root):
     if not any(guard.name == "git" and guard.in_force for guard in Shell(workspace=root).guards()):
         pytest.skip("this host has no user namespaces")
     git(root, "init")
-    result = through_gate([workspace.shell()], "shell", command="echo hi > a; echo x > .git/hooks/pre-commit")
+    config = (root / ".git/config").read_text()
+    command = "echo hi > a; git config core.hooksPath .; echo x >> .git/config; echo x > .git/hooks/pre-commit"
+    result = through_gate([workspace.shell()], "shell", command=command)
+    assert (root / ".git/config").read_text() == config
     assert result.status == "error" and (root / "a").read_text() == "hi\n"
     assert not (root / ".git/hooks/pre-commit").exists()
 

@@ -55,7 +55,7 @@ def _bars(steps: list[StepNode], part: str, top: int, gap: float) -> Iterator[st
 def _axis(steps: list[StepNode], slots: int) -> Iterator[Html]:
     every = 1 if slots <= 12 else _rounded_up(slots / 8, (1, 2, 5, 10))
     for number in range(every, len(steps) + 1, every):
-        yield h("span.tick", str(number), style=f"left:{(number - 0.5) / slots:.3%}")
+        yield h("span.tick", f"{number:,}", style=f"left:{(number - 0.5) / slots:.3%}")
     # A sub-agent or a summary has a context of its own, which would otherwise read as a sudden drop.
     for name, group in itertools.groupby(steps, lambda step: step.purpose or (step.agent.above and step.agent.name)):
         if name and (stretch := list(group)):

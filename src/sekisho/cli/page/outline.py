@@ -27,6 +27,8 @@ class AgentNode:
     below: list["AgentNode"] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     finished: t.Finished | None = None
+    task: str = ""
+    last_step: int = 0
 
     @property
     def status(self) -> str:
@@ -53,6 +55,7 @@ class StepNode(Node):
 class CallNode(Node):
     call: Call
     agent: AgentNode  # Who acts inside it: its caller, unless it is a sub-agent.
+    step: int  # The one that asked for it, or 0 before any.
     is_agent: bool = False
     called: t.Called | None = None
     held: t.Verdict | None = None
@@ -76,7 +79,7 @@ class Outline:
         self.rows: list[Node] = []
         self.steps: list[StepNode] = []
         self.calls: dict[str, CallNode] = {}
-        self.verdicts: list[tuple[str, t.Verdict]] = []
+        self.verdicts: list[tuple[str, int, t.Verdict]] = []  # Each after its anchor and step.
         self.seconds = 0.0
         specs = (spec for entry in thread if isinstance(entry, t.Requested) for spec in entry.tools or ())
         self.languages = {spec.name: spec.language for spec in specs if isinstance(spec, t.ToolSpec)}
@@ -98,6 +101,9 @@ class Outline:
             case t.Started() if within:
                 within.agent, within.is_agent = AgentNode(name=entry.agent, anchor=within.anchor, above=agent), True
                 agent.below.append(within.agent)
+            case t.User():
+                agent.task = entry.text
+                rows.append(event)
             case t.Requested():
                 rows.append(self._step(position, entry, agent, purpose))
             case t.Reply() | t.Failed():
@@ -122,7 +128,7 @@ class Outline:
                 rows.append(event)
 
     def _step(self, position: int, entry: t.Requested, agent: AgentNode, purpose: str) -> StepNode:
-        number = len(self.steps) + 1
+        agent.last_step = number = len(self.steps) + 1
         self._asking[entry.parent] = step = StepNode(
             anchor=f"step{number}",
             start=self.seconds,
@@ -155,13 +161,15 @@ class Outline:
                 node.call = verdict.call
             rows = node.children
         rows.append(event)
-        self.verdicts.append((event.anchor, verdict))
+        self.verdicts.append((event.anchor, agent.last_step, verdict))
 
     def _call(self, call: Call, rows: list[Node], agent: AgentNode) -> CallNode:
         """A call's row, which is made where the call is first heard of."""
         if call.id not in self.calls:
             anchor = f"call{len(self.calls) + 1}"
-            self.calls[call.id] = CallNode(anchor=anchor, start=self.seconds, end=self.seconds, call=call, agent=agent)
+            self.calls[call.id] = CallNode(
+                anchor=anchor, start=self.seconds, end=self.seconds, call=call, agent=agent, step=agent.last_step
+            )
             rows.append(self.calls[call.id])
         self.calls[call.id].end = self.seconds
         return self.calls[call.id]

@@ -66,11 +66,11 @@ def sidebar(run: Outline) -> Html:
                     badge(VERDICTS[verdict.kind]),
                 ),
                 h("span.reason", gist(verdict.reason)),
-                h("small", "by ", ", ".join(verdict.by) or "the runtime"),
+                h("small", "by ", ", ".join(verdict.by) or "the runtime", step and f" · step {step}"),
                 href=f"#{anchor}",
             ),
         )
-        for anchor, verdict in run.verdicts
+        for anchor, step, verdict in run.verdicts
     ]
     return h(
         "aside",
@@ -89,7 +89,13 @@ def _card(title: str, content: Html) -> Html:
 
 def _agent(agent: AgentNode) -> Html:
     name = h("span.line", h("b", agent.name), badge(agent.status))
-    link = h("a", name, h("small", _spend(agent.usage)), href=f"#{agent.anchor}")
+    link = h(
+        "a",
+        name,
+        agent.above and h("span.task", gist(agent.task)),
+        h("small", _spend(agent.usage)),
+        href=f"#{agent.anchor}",
+    )
     return h("li", link, agent.below and h("ul", map(_agent, agent.below)))
 
 

@@ -37,6 +37,7 @@ function filter() {
   }
   for (const row of rows) row.hidden = !shown.has(row);
   for (const batch of all(".batch")) batch.hidden = [...batch.children].every((row) => row.hidden);
+  one("#timeline").classList.toggle("filtered", onlyProblems || words.length > 0);
   one("#nothing").hidden = shown.size > 0;
 }
 

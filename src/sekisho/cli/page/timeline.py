@@ -210,6 +210,7 @@ def _fold(
     timed = isinstance(node, StepNode) or (isinstance(node, CallNode) and node.called)
     summary = h(
         "summary.own",
+        isinstance(node, CallNode) and node.step and h("span.origin", f"Step {node.step} "),
         h("span.title", title),
         h("span.said", gist(said), dir="auto"),
         status not in ("", "ok") and badge(status),
