@@ -4,6 +4,8 @@ import asyncio
 import os
 from pathlib import Path
 
+from temporalio import activity
+
 from sekisho import Agent, Context, tool
 from sekisho.testing import call
 from tests.journal.office import following, look_up, note, notify
@@ -16,6 +18,8 @@ async def pay(to: str, ctx: Context) -> str:
     if (brake := Path(ctx.state["books"]).with_name(f"brake-{os.getpid()}")).exists() and to in brake.read_text():
         brake.with_name("hanging").touch()
         while brake.exists():
+            if activity.is_cancelled():
+                brake.with_name("told").touch()
             await asyncio.sleep(0.05)
     return "Paid."
 

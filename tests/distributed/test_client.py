@@ -13,7 +13,7 @@ from sekisho import Agent, BusyError, Context, File, JournalError, Result, Sekis
 from sekisho.distributed import Client, Worker
 from sekisho.models.errors import UnavailableError
 from sekisho.testing import ScriptedModel, call
-from sekisho.transcript import Called
+from sekisho.transcript import Called, Finished
 from tests.journal.office import EFFECTS, effects, following, office
 from tests.journal.victims import cashier
 
@@ -151,6 +151,28 @@ async def test_an_outage_is_retried_and_a_fault_is_not(pair):
             await client.result(await client.start("Hi.", run_id="r"))
         await client.resume("r")
         assert (await client.result("r")).output == "Hello."
+
+
+async def test_a_run_that_waits_to_be_retried_can_be_cancelled(pair):
+    client, working = pair(Agent(ScriptedModel(UnavailableError("Down."), repeat=True)))
+    async with working:
+        async with contextlib.aclosing(client.watch(await client.start("Hi.", run_id="r"))) as events:
+            while not isinstance(await anext(events), Finished):
+                pass
+        await client.cancel("r")
+        with pytest.raises(SekishoError, match="ended as cancelled"):
+            await client.result("r")
+
+
+async def test_a_worker_that_loses_the_database_goes_on_once_it_is_back(pair, postgres):
+    paid, cuts = [], [postgres.cut]
+    pay = tool(lambda: paid.append(True), name="pay", summary="Pay.")
+    pay.guard(lambda: cuts.pop()(client._journal._store._url) if cuts else None)
+    client, working = pair(Agent(following(call("pay"), "Done."), tools=[pay]))
+    await client.start("Pay.", run_id="r")
+    async with working:
+        await client._ended("r")  # The client shares the connection that is cut, so it keeps off the journal.
+    assert ((await client.result("r")).output, paid, cuts) == ("Done.", [True], [])
 
 
 async def test_a_run_begun_without_temporal_goes_on_with_it(pair, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import signal
 import subprocess
 import sys
@@ -14,25 +15,28 @@ pytest.importorskip("temporalio", reason="the temporal extra is not installed")
 
 from sekisho import SekishoError
 from sekisho.distributed import Client
-from sekisho.transcript import Resumed
+from sekisho.transcript import Finished, Resumed
 from tests.distributed import teller
 from tests.journal.office import effects, truthfully, writes
 from tests.journal.servers import free_port, wait_until
 
-COMMAND = [sys.executable, "-m", "sekisho", "worker", "--agent", "tests.distributed.teller:agent"]
+COMMAND = [sys.executable, "-m", "sekisho", "worker", "--agent", "tests/distributed/teller.py:agent"]
 ROOT = Path(__file__).parents[2]
 EFFECTS = Counter(["pay first", "notify x", "pay second"])
 
 
 class Site:
     def __init__(self, stack, url, temporal, folder):
-        self.stack, self.folder = stack, folder
+        self.stack, self.folder, self.numbers = stack, folder, itertools.count()
         self.options = ["--journal", url, "--temporal", temporal, "--queue", folder.name, "--concurrency", "20"]
         self.client = Client(teller.agent.replace(journal=url), temporal, queue=folder.name, takeover=3)
 
     def worker(self):
-        process = self.stack.enter_context(subprocess.Popen([*COMMAND, *self.options], cwd=ROOT))
+        log = self.folder / f"worker-{next(self.numbers)}.log"
+        with log.open("w") as stderr:
+            process = self.stack.enter_context(subprocess.Popen([*COMMAND, *self.options], cwd=ROOT, stderr=stderr))
         self.stack.callback(process.kill)
+        assert wait_until(log.read_text, "the worker speaks").startswith("Starting a worker")
         return process
 
     async def start(self, run_id, **state):
@@ -72,7 +76,8 @@ async def test_200_runs_on_two_workers_one_of_which_is_killed(site):
         await site.client.settle(result.run_id, call_id, took_effect=took_effect)
     assert {(await site.client.result(result.run_id)).status for result in paused} == {"done"}
     assert all(effects(site.folder / run_id) == EFFECTS for run_id in run_ids)
-    print(f"{len(results) - len(paused)} done, {len(paused)} uncertain")
+    taken_over = sum(any(isinstance(each, Resumed) for each in result.transcript[3:]) for result in results)
+    print(f"{len(results) - len(paused)} done, {len(paused)} uncertain, {taken_over} taken over")
 
 
 async def test_an_approval_is_never_taken_for_the_answer_to_a_later_doubt(site):
@@ -94,20 +99,34 @@ async def test_an_approval_is_never_taken_for_the_answer_to_a_later_doubt(site):
     assert effects(site.folder / "r") == EFFECTS
 
 
+async def test_a_dead_workers_run_can_be_cancelled_and_its_write_is_not_forgotten(site):
+    site.brake(doomed := site.worker(), "first")
+    await site.start("r")
+    await site.hanging()
+    doomed.kill()
+    await site.client.cancel("r")
+    site.worker()
+    with pytest.raises(SekishoError, match="ended as cancelled"):
+        await site.client.result("r")
+    await site.client.resume("r")
+    assert [each.kind for each in (await site.client.result("r")).pending] == ["uncertain"]
+    assert effects(site.folder / "r") == {"pay first": 1}
+
+
 async def test_a_worker_told_to_stop_finishes_its_write_and_hands_the_run_on(site):
     brake = site.brake(leaving := site.worker(), "first")
     await site.start("r")
     await site.hanging()
     leaving.send_signal(signal.SIGTERM)
+    await asyncio.to_thread(wait_until, (site.folder / "told").exists, "the worker has passed the word on")
     site.worker()
-    await asyncio.sleep(1)
     assert leaving.poll() is None
     brake.unlink()
     result = await site.client.result("r")
     assert result.output == "Done."
     assert effects(site.folder / "r") == EFFECTS
     assert await asyncio.to_thread(leaving.wait) == 0
-    print([type(e).__name__ for e in result.transcript], Resumed)
+    assert [each.status for each in result.transcript if isinstance(each, Finished)] == ["cancelled", "done"]
 
 
 @pytest.mark.parametrize(

@@ -98,3 +98,32 @@ async def test_interruptions_change_nothing_about_what_gets_done(script, clerks_
     answered = Counter(entry.call_id for entry in result.transcript if isinstance(entry, ToolResult))
     assert set(answered.values()) == {1}
     assert {entry.call.id for entry in result.transcript if isinstance(entry, Called)} <= answered.keys()
+
+
+@pytest.mark.parametrize("took_effect", [True, False])
+@pytest.mark.parametrize("inside", ["the agent", "a workflow", "a sub-agent"])
+def test_a_write_that_timed_out_waits_for_word_even_after_a_restart(tmp_path, inside, took_effect):
+    attempts = []
+
+    @tool(timeout=0.5)
+    async def wire() -> None:
+        """Wire money. The first time, the bank never answers."""
+        attempts.append(True)
+        if len(attempts) == 1:
+            await asyncio.Event().wait()
+
+    @tool(effect="workflow", name="wire")
+    async def workflow(ctx: Context) -> None:
+        """Wire money in a step."""
+        await ctx.call(wire.replace(name="step"))
+
+    def agent():
+        clerk = Agent(following(call("wire"), "Wired."), tools=[wire]).as_tool(name="clerk", summary="Wires.")
+        first = call("clerk", task="Wire.") if inside == "a sub-agent" else call("wire")
+        tools = [clerk, workflow if inside == "a workflow" else wire]
+        return Agent(following(first, "Done."), tools=tools, journal=tmp_path / "runs.db")
+
+    (doubt,) = agent().run("Wire.", run_id="r").pending
+    assert [(each.call, each.kind) for each in agent().resume("r").pending] == [(doubt.call, "uncertain")]
+    assert agent().resume("r", {doubt.call.id: took_effect}).output == "Done."
+    assert len(attempts) == (1 if took_effect else 2)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from typing import Any, TypeVar
 
 from temporalio import client
-from temporalio.exceptions import CancelledError
+from temporalio.exceptions import CancelledError, TerminatedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from sekisho.agent import Agent
@@ -15,6 +15,7 @@ from sekisho.distributed.link import Link, explained
 from sekisho.distributed.workflow import RunWorkflow
 from sekisho.errors import BusyError, DefinitionError, SekishoError
 from sekisho.result import Result
+from sekisho.runner import OVER
 from sekisho.transcript import Entry, File
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Client:
         if not 2 <= takeover <= 86_400:
             raise DefinitionError(f"takeover must be from 2 to 86,400 seconds, not {takeover}.")
         self._link, self._takeover, self._journal = Link(agent, temporal, queue), float(takeover), agent.journal
-        self._desk = Desk(agent._runner.setup, agent.journal, agent._runner.output)
+        self._desk = Desk.of(agent)
 
     async def start(
         self,
@@ -111,12 +112,23 @@ class Client:
 
     async def cancel(self, run_id: str) -> None:
         """Stop a run that is queued, running or paused, and wait until it has. A write under way may finish first."""
-        await self._journal.ainfo(run_id)
+        if (await self._journal.ainfo(run_id)).status in OVER:
+            return
+        handle = await self._handle(run_id)
+
+        async def record() -> None:
+            async with self._desk.cancelled(run_id):
+                with explained("Cancel the run again."), _unless_missing():
+                    await handle.terminate()  # Without a worker, the workflow would never act on the request.
+
         with explained("Cancel the run again."), _unless_missing():
-            await (await self._handle(run_id)).cancel()
-        await self._ended(run_id)
-        if (await self._journal.ainfo(run_id)).status in ("unfinished", "paused"):
-            await _patiently(lambda: self._desk.cancel(run_id))
+            await handle.cancel()
+            while (await handle.describe()).status == client.WorkflowExecutionStatus.RUNNING:
+                with contextlib.suppress(BusyError):
+                    await record()
+                    return
+                await asyncio.sleep(POLL_SECONDS)
+        await _patiently(record)
 
     async def _go_on(self, run_id: str, record: Callable[[], Awaitable[None]]) -> None:
         await self._link.connect()
@@ -141,7 +153,7 @@ class Client:
                 await (await self._handle(run_id)).result()
         except client.WorkflowFailureError as error:
             cause = getattr(error.cause, "cause", None) or error.cause
-            return "" if isinstance(cause, CancelledError) else str(cause)
+            return "" if isinstance(cause, CancelledError | TerminatedError) else str(cause)
         return ""
 
     async def _handle(self, run_id: str) -> client.WorkflowHandle[Any, Any]:

@@ -5,21 +5,28 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from sekisho import loop
+from sekisho.agent import Agent
 from sekisho.errors import JournalError, SekishoError, ToolError
 from sekisho.harness import state as states
 from sekisho.harness.frame import Frame
 from sekisho.harness.ledger import Ledger
 from sekisho.harness.output import output_for
 from sekisho.harness.run import Halted, Run
-from sekisho.journal.base import busy
+from sekisho.journal.base import Writer, busy
 from sekisho.result import Result
-from sekisho.runner import OVER, Runner, _check_start, entries_through
+from sekisho.runner import OVER, Listener, Runner, _check_start, entries_through
 from sekisho.transcript import Decision, Entry, File, Finished, Resumed, new_id
 
+# A worker that stops leaves its runs cancelled too, but with no reason, and the next worker goes on with those.
+CANCELLED = "A client cancelled it."
 _WAITING_FOR = {"approval": "approval: use approve or reject", "uncertain": "word of its effect: use settle"}
 
 
 class Desk(Runner):
+    @classmethod
+    def of(cls, agent: Agent) -> "Desk":
+        return cls(agent._runner.setup, agent.journal, agent._runner.output)
+
     async def enter(
         self, prompt: str, state: Any, thread: str | None, run_id: str | None, output: Any, files: Sequence[File]
     ) -> str:
@@ -62,10 +69,20 @@ class Desk(Runner):
             if (stop := _last_stop(run.ledger.entries)) and stop.status not in OVER:
                 run.add(Resumed())
 
-    async def cancel(self, run_id: str) -> None:
+    @contextlib.asynccontextmanager
+    async def cancelled(self, run_id: str) -> AsyncIterator[None]:
+        """Record that a run is cancelled, and keep anyone from resuming it until the block ends."""
         async with self._held(run_id) as run:
-            if (stop := _last_stop(run.ledger.entries)) is None or stop.status == "paused":
-                run.add(Finished("cancelled"))
+            if not ((stop := _last_stop(run.ledger.entries)) and (stop.status in OVER or stop.reason == CANCELLED)):
+                run.add(Finished("cancelled", CANCELLED))
+                await _save(run)
+            yield
+
+    async def advance(self, run_id: str, listener: Listener) -> None:
+        """For a worker: go on with a run, unless it waits for a client. That is decided with the thread in hand."""
+        async with self._entries(run_id) as (thread, writer, entries):
+            if not ((stop := _last_stop(entries)) and (stop.status == "paused" or stop.reason == CANCELLED)):
+                await self._go_on(run_id, thread, writer, entries, {}, None, listener)
 
     def result(self, run_id: str, thread: str, entries: Sequence[Entry]) -> Result[Any]:
         ledger, stop = Ledger(entries), _last_stop(entries)
@@ -83,12 +100,17 @@ class Desk(Runner):
 
     @contextlib.asynccontextmanager
     async def _held(self, run_id: str) -> AsyncIterator[Run]:
+        async with self._entries(run_id) as (thread, writer, entries):
+            yield (run := Run(run_id, thread, writer, self.setup.observers, None, entries))
+            await _save(run)
+
+    @contextlib.asynccontextmanager
+    async def _entries(self, run_id: str) -> AsyncIterator[tuple[str, Writer, Sequence[Entry]]]:
         thread = (await self.journal.ainfo(run_id)).thread
         async with self.journal.writer(thread) as writer:
             if not (entries := entries_through(writer.entries, run_id)):
                 raise JournalError(f"Run {run_id} has been deleted.")
-            yield (run := Run(run_id, thread, writer, self.setup.observers, None, entries))
-            await _save(run)
+            yield thread, writer, entries
 
 
 def _is_new(ledger: Ledger, call_id: str, kind: str, answer: bool) -> bool:

@@ -9,6 +9,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.exceptions import ApplicationError
 
 from sekisho.agent import Agent
+from sekisho.distributed.desk import Desk
 from sekisho.distributed.link import Link, explained
 from sekisho.distributed.workflow import ACTIVITY, RunWorkflow
 from sekisho.errors import BusyError, DefinitionError, JournalError
@@ -101,12 +102,11 @@ class _Attempt:
         await self.wait()
 
     async def _resume(self, agent: Agent, run_id: str) -> None:
-        while (run := await agent.journal.ainfo(run_id)).status != "paused":
-            if run.agent != agent.name:
-                raise DefinitionError(f"The run is for {run.agent}, and its worker has {agent.name}. Use two queues.")
+        if (run := await agent.journal.ainfo(run_id)).agent != agent.name:
+            raise DefinitionError(f"The run is for {run.agent}, and its worker has {agent.name}. Use two queues.")
+        while True:
             try:
-                await agent._runner.resume(run_id, {}, listener=self._follow)
-                return
+                return await Desk.of(agent).advance(run_id, self._follow)
             except BusyError:  # The last worker is alive after all, or the database has yet to notice that it is not.
                 await asyncio.sleep(BEAT.total_seconds())
 
