@@ -90,7 +90,10 @@ def resolve(function: Callable[..., Any], annotation: Any) -> Any:
 
 
 def _inspect(function: Callable[..., Any]) -> tuple[Callback, list[inspect.Parameter]]:
-    parameters = list(inspect.signature(function).parameters.values())
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        raise DefinitionError(f"{function!r} has no signature to read. Wrap it in a function of your own.") from None
     is_method = bool(parameters) and parameters[0].name == "self"
     # What a partial has fixed is the author's choice, and not the model's to override.
     parameters = [parameter for parameter in parameters[is_method:] if parameter.name not in _fixed(function)]
