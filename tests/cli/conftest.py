@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -20,8 +21,10 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("COLUMNS", "100")
-    for name in ("SEKISHO_JOURNAL", "SEKISHO_DEBUG", "NO_COLOR", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
+    for name in ("SEKISHO_JOURNAL", "SEKISHO_DEBUG", "NO_COLOR"):
         monkeypatch.delenv(name, raising=False)
+    for name in [each for each in os.environ if each.startswith(("OPENAI_", "ANTHROPIC_", "AZURE_OPENAI_"))]:
+        monkeypatch.delenv(name)
     return work
 
 

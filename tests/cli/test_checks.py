@@ -14,10 +14,11 @@ def test_doctor_tries_each_sandbox_and_contacts_no_model(sekisho, server):
     assert all(check["in_force"] or check["remedy"] for check in checks.values())
 
 
-def test_doctor_fails_with_the_remedies_for_a_missing_key_and_a_broken_journal(sekisho):
+def test_doctor_fails_with_the_remedies_for_a_missing_key_and_a_broken_journal(sekisho, monkeypatch):
+    monkeypatch.delenv("ANTHROPIC_BASE_URL")
     Path("notes.txt").write_text("These are not runs.")
     ran = sekisho("doctor", "--model", "anthropic:claude", "--journal", "notes.txt")
-    assert ran.code == 1 and "Set ANTHROPIC_API_KEY." in ran.out and "is not a Sekisho journal" in ran.out
+    assert ran.code == 1 and "Set ANTHROPIC_API_KEY" in ran.out and "is not a Sekisho journal" in ran.out
 
 
 def test_lint_passes_a_sound_agent(sekisho):

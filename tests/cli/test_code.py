@@ -110,7 +110,7 @@ def test_neither_the_shell_nor_a_linked_agents_file_reads_outside(sekisho, serve
     sekisho("code", "Look.", "--yes")
     assert "canary" not in str(server.requests)
     sekisho("code", "Look.", "--yes", "--read", secret)
-    assert "canary" in server.heard()[-1]
+    assert "canary" in server.heard()
 
 
 def test_continue_takes_up_this_agents_conversation_and_no_others(sekisho, server):

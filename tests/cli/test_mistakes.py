@@ -32,7 +32,7 @@ FILES = {
         ("run hi --state [1]", 2, "JSON object"),
         ("run hi --model gpt-5", 2, "openai:NAME"),
         ("chat --model local:./nowhere", 2, "./nowhere"),
-        ("run hi --model anthropic:claude", 1, "Set ANTHROPIC_API_KEY."),
+        ("run hi --model azure:gpt", 2, "Set AZURE_OPENAI_ENDPOINT."),
         ("run hi --max-usd 1", 1, "price"),
         ("run hi --agent nowhere.py:agent", 2, "nowhere.py"),
         ("chat --agent no.such.module", 2, "no.such.module"),

@@ -14,7 +14,7 @@ import msgspec
 
 from sekisho import SekishoError
 from sekisho.cli import options, places
-from sekisho.cli.failure import Exit
+from sekisho.cli.failure import Exit, explain
 from sekisho.cli.recipe import journal_at, model_named
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_json
@@ -32,7 +32,13 @@ EXTRAS = {
     "mcp": ("mcp", "tools from MCP servers"),
     "azure": ("azure", "signing in to Azure"),
 }
-KEYS = {"openai": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY", "azure": "AZURE_OPENAI_ENDPOINT"}
+# A provider needs one of these. A server of the user's own may want no key.
+KEYS = {
+    "openai": ("OPENAI_API_KEY", "OPENAI_BASE_URL"),
+    "chat": ("OPENAI_API_KEY", "OPENAI_BASE_URL"),
+    "anthropic": ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL"),
+    "azure": ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
+}
 ESSENTIAL = {("python", "runs"), ("setup", "model"), ("setup", "journal")}
 
 
@@ -80,13 +86,13 @@ def _model(name: str) -> Guard:
     try:
         model = model_named(name)
     except SekishoError as error:
-        return Guard("model", False, name, str(error))
+        return Guard("model", False, name, explain(error))
     if isinstance(model, Local):
         if not importlib.util.find_spec("mistralrs"):
             return Guard("model", False, f"{name} has no engine", f"{_install('local')} Or set SEKISHO_MODEL.")
         return Guard("model", True, f"{model.name}, {'ready' if model.context_window else 'fetched at its first use'}")
-    if (variable := KEYS.get(name.partition(":")[0])) and not os.environ.get(variable):
-        return Guard("model", False, f"{name}, but {variable} is not set", f"Set {variable}.")
+    if (variables := KEYS.get(name.partition(":")[0])) and not any(map(os.environ.get, variables)):
+        return Guard("model", False, f"{name}, with no key", f"Set {' or '.join(variables)}.")
     return Guard("model", True, f"{name}, not contacted")
 
 

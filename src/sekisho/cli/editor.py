@@ -38,7 +38,7 @@ def _next_line() -> str:
 def _editor(commands: Mapping[str, str]) -> Callable[[], str]:
     os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")  # A terminal that does not answer would stall each prompt.
     session: PromptSession[str] = PromptSession(
-        [("ansigreen bold", "> ")],
+        [("" if os.environ.get("NO_COLOR") else "ansigreen bold", "> ")],
         multiline=True,
         prompt_continuation="  ",
         history=_history(),

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import msgspec
 
-from sekisho import Agent, Budget, Context, File
+from sekisho import Agent, Context, File
 from sekisho.cli import attachments, loading, places
 from sekisho.cli.failure import as_usage_error
 from sekisho.context import Summarize, View
@@ -70,7 +70,7 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         location = self.journal or ("" if agent.journal.durable else places.default_journal())
         agent = agent.replace(
             journal=journal_at(location) if location else agent.journal,
-            budget=dataclasses.replace(getattr(agent, "budget", Budget()), **self.budget),
+            budget=dataclasses.replace(agent.budget, **self.budget),
         )
         # A URL may hold a password, so it is not kept.
         path = "" if not location or "://" in location else os.path.abspath(os.path.expanduser(location))
