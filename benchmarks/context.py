@@ -89,7 +89,7 @@ class Server:
 
     def repeated(self):
         """The share of bytes that repeat the start of the request before."""
-        shared = sum(len(os.path.commonprefix(pair)) for pair in itertools.pairwise(self.bodies))
+        shared = sum(len(os.path.commonprefix(pair)) for pair in itertools.pairwise(self.bodies))  # noqa: RUF071
         return shared / sum(map(len, self.bodies))
 
 

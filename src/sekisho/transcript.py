@@ -23,6 +23,7 @@ __all__ = [
     "Feedback",
     "Finished",
     "Message",
+    "OutputSpec",
     "Reply",
     "Requested",
     "Resumed",
@@ -33,6 +34,7 @@ __all__ = [
     "Suspended",
     "System",
     "ToolResult",
+    "ToolSpec",
     "User",
     "Verdict",
 ]
@@ -105,7 +107,12 @@ class Usage(Record, frozen=True):
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        prices = [usage.usd for usage in (self, other) if usage.requests or usage.usd is not None]
+        if self.usd is None:  # One request of unknown price makes the sum unknown.
+            usd = None if self.requests else other.usd
+        elif other.usd is None:
+            usd = None if other.requests else self.usd
+        else:
+            usd = self.usd + other.usd
         return Usage(
             self.requests + other.requests,
             self.input_tokens + other.input_tokens,
@@ -113,7 +120,7 @@ class Usage(Record, frozen=True):
             self.cached_tokens + other.cached_tokens,
             self.cache_write_tokens + other.cache_write_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
-            sum(price or 0.0 for price in prices) if prices and None not in prices else None,
+            usd,
         )
 
 
