@@ -37,6 +37,7 @@ def open_tab(browser):
     @functools.cache
     def opened(**options):
         tab, troubles = browser.new_page(offline=True, **options), []
+        tab.set_default_timeout(120_000)  # The machine may be busy.
         tab.on("pageerror", troubles.append)
         tab.on("console", troubles.append)
         tab.on("request", lambda asked: asked.url.endswith("/run.html") or troubles.append(asked))

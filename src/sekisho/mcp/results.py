@@ -11,7 +11,8 @@ from sekisho import Content, File, ToolError
 
 
 def carried_over(result: mcp.types.CallToolResult) -> str | Content:
-    texts, files = [], []
+    texts: list[str] = []
+    files: list[File] = []
     for block in result.content:
         part: Any = getattr(block, "resource", block)
         if hasattr(part, "text"):

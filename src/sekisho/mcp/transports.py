@@ -25,13 +25,13 @@ def stdio(command: Sequence[Any], env: Mapping[str, str] | None, cwd: Any) -> tu
     @contextlib.asynccontextmanager
     async def transport() -> AsyncIterator[Any]:
         # What a server prints is not for the user's terminal, unless it explains why the server did not start.
-        with tempfile.TemporaryFile("a+") as printed:
+        with tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace") as printed:
             try:
                 async with mcp.stdio_client(parameters, printed) as streams:
                     yield streams
             except BaseException as error:
-                printed.buffer.seek(max(os.fstat(printed.fileno()).st_size - 500, 0))
-                if last := printed.buffer.read().decode(errors="replace").strip():
+                printed.seek(max(os.fstat(printed.fileno()).st_size - 500, 0))
+                if last := printed.read().strip():
                     error.add_note(f"It last printed: {last!r}")
                 raise
 
