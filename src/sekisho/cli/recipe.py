@@ -32,7 +32,7 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     coder: dict[str, Any] | None = None  # The keywords of `coder`.
     model: str = ""
     files: tuple[str, ...] = ()
-    budget: dict[str, int | float] = msgspec.field(default_factory=dict)
+    budget: dict[str, Any] = msgspec.field(default_factory=dict)
     compact: bool = False
     journal: str = ""
 
