@@ -145,7 +145,7 @@ class Agent:
             thread: A conversation to continue or begin.
             run_id: Makes the call safe to repeat: a run that has this id is gone on with, not started again.
             output: The type of the answer.
-            files: Images for the model to see.
+            files: The model sees the images among them, and the agent's sandboxes get a copy of each.
         """
         return block_on(self.arun(prompt, state=state, thread=thread, run_id=run_id, output=output, files=files))
 

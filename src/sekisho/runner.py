@@ -46,7 +46,7 @@ class Runner:
         listener: Listener | None = None,
         account: Account | None = None,
     ) -> Result[Any]:
-        _check_start(prompt, thread, run_id, files)
+        _check_start(prompt, thread, run_id, files, self.setup)
         answer, state_type = self._remember(output_for(self.output if output is None else output), state)
         given = {} if state is None else states.dump(state, None if isinstance(state, Mapping) else state_type)
         named, known = bool(thread or run_id), run_id and await self.journal.thread_of(run_id)
@@ -205,7 +205,9 @@ def _decisions(ledger: Ledger, decisions: Mapping[str, bool]) -> list[Decision]:
     return [Decision(call_id, answer) for call_id, answer in decisions.items() if call_id in waiting]
 
 
-def _check_start(prompt: str, thread: str | None, run_id: str | None, files: Sequence[File]) -> None:
+def _check_start(
+    prompt: str, thread: str | None, run_id: str | None, files: Sequence[File], setup: Setup | None = None
+) -> None:
     if not isinstance(prompt, str) or not (prompt.strip() or files):
         raise SekishoError(f"The prompt must be some text, not {prompt!r}.")
     for name, value in {"thread": thread, "run_id": run_id}.items():
@@ -214,8 +216,10 @@ def _check_start(prompt: str, thread: str | None, run_id: str | None, files: Seq
         ):
             raise SekishoError(f"{name} must be printable text of 1 to {MAX_ID_CHARS} characters, not {value!r}.")
     for file in files:
-        if not (isinstance(file, File) and file.is_image):
+        if not isinstance(file, File):
+            raise SekishoError(f"files= takes a list of File, as File.read(path) gives, not {file!r}.")
+        if not (file.is_image or (setup and any(tool.language for tool in setup.tools.values()))):
             raise SekishoError(
-                f"files= takes PNG, JPEG, GIF or WebP images, as File.read(path), not {file!r}. "
-                "Give other files to a sandbox: Python(files=[...])."
+                f"{file.name} is no PNG, JPEG, GIF or WebP image, so only a sandbox can read it. "
+                "Add one to the agent's tools, such as Python()."
             )
