@@ -8,7 +8,9 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+import time
+import types
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -110,12 +112,45 @@ async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
     return value  # type: ignore[no-any-return]
 
 
+def is_async(function: Callable[..., Any]) -> bool:
+    code = getattr(function, "__code__", None)  # The common case, at a tenth of what `inspect` costs.
+    return bool(type(code) is types.CodeType and code.co_flags & inspect.CO_COROUTINE) or inspect.iscoroutinefunction(
+        function
+    )
+
+
 async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a user's function, sync or async, without blocking the event loop."""
-    if inspect.iscoroutinefunction(function):
+    if is_async(function):
         return await function(*args, **kwargs)
     value = await in_thread(function, *args, **kwargs)
     return await value if inspect.isawaitable(value) else value
+
+
+async def within(seconds: float, coroutine: Coroutine[Any, Any, T]) -> T:
+    """Await under `asyncio.timeout`, set only at the first wait: most rules never wait, and cost less than it."""
+    began = time.monotonic()
+    try:
+        awaited = coroutine.send(None)
+    except StopIteration as ended:
+        return ended.value  # type: ignore[no-any-return]
+    async with asyncio.timeout(seconds - (time.monotonic() - began)):
+        return await _rest_of(coroutine, awaited)
+
+
+@types.coroutine
+def _rest_of(coroutine: Coroutine[Any, Any, T], awaited: Any) -> Generator[Any, None, T]:
+    """What `await` does, for a coroutine that has already begun."""
+    try:
+        while True:
+            try:
+                yield awaited
+            except BaseException as error:
+                awaited = coroutine.throw(error)
+            else:
+                awaited = coroutine.send(None)
+    except StopIteration as ended:
+        return ended.value  # type: ignore[no-any-return]
 
 
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -266,3 +266,26 @@ async def test_raw_is_no_second_copy_and_takes_new_ids(server, kind):
 async def test_a_list_of_dictionaries_is_refused_with_the_remedy(server):
     with pytest.raises(TypeError, match=r'User\("Hello"\)'):
         await server.model().acomplete([{"role": "user", "content": "Hello"}])
+
+
+@pytest.mark.parametrize("kind", ["chat", "mistral"])
+async def test_a_request_that_builds_on_the_last_is_what_it_would_be_alone(server, kind):
+    def looks(call_id, *files):
+        return [Reply(calls=(Call(call_id, "lookup"),)), ToolResult(call_id, "Found.", files=files)]
+
+    model, first, second = server.model(kind), [User("Go."), *looks("a", PICTURE)], looks("b")
+    requests = [
+        Request(first),
+        Request([*first, *second], notes=("A note.",)),
+        Request([*first, *second]),
+        Request([*first, *second, User("More.")]),
+        Request([*first, *second, User("More."), User("And more.")]),
+        Request([first[0], *second, *looks("c"), User("More."), User("And more."), *looks("d")]),
+        Request(first[:1]),
+        Request(first, instructions="Be brief."),
+        Request([*first, Reply("Done.")], instructions="Be brief."),
+    ]
+    for request in requests:
+        await model.respond(request)
+        await model.respond(request.replace(messages=[message.replace() for message in request.messages]))
+    assert server.bodies[::2] == server.bodies[1::2]

@@ -18,7 +18,7 @@ from sekisho.transcript import ToolResult
 
 # Japanese and Chinese have no spaces between words, so their text is indexed by overlapping pairs of characters.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-_WORDS = re.compile(rf"([{_UNSPACED}]+)|([^\W_{_UNSPACED}]+)")
+_WORDS = rf"([{_UNSPACED}]+)|([^\W_{_UNSPACED}]+)"  # Compiled on first use, as its ranges take milliseconds.
 _HUMPS = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _ENDINGS = re.compile(r"(?<=\w{3})(ies|ing|ions?|ed|es|e|y|(?<!s)s)$")
 _K1, _B = 1.2, 0.75
@@ -93,7 +93,7 @@ _index = functools.lru_cache(maxsize=8)(_Index)
 
 
 def _terms(text: str) -> Iterator[str]:
-    for unspaced, word in _WORDS.findall(_HUMPS.sub(" ", unicodedata.normalize("NFKC", text)).lower()):
+    for unspaced, word in re.findall(_WORDS, _HUMPS.sub(" ", unicodedata.normalize("NFKC", text)).lower()):
         if word:
             yield _ENDINGS.sub("", word)
         yield from (unspaced[index : index + 2] for index in range(len(unspaced) - 1))

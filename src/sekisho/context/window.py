@@ -44,7 +44,8 @@ def fit(view: View, frame: Frame) -> View:
     limit = refused * SHRINK if refused else math.inf
     if window := view.model.context_window:
         limit = min(limit, (window - min(view.model.max_output_tokens, window // 4)) / frame.conversation.density)
-    return view if limit == math.inf else _within_tokens(view, int(limit))
+    most = message_tokens(view) + sizes.tokens((view.instructions, *view.notes)) + frame.setup.tool_tokens
+    return view if most <= limit else _within_tokens(view, int(limit))
 
 
 def _within_tokens(view: View, limit: int) -> View:

@@ -38,6 +38,7 @@ class Conversation:
     sent_tokens: int = 0
     instructions: str = ""
     tools: tuple[ToolSpec, ...] = ()
+    tool_tokens: int = 0
     answered_with: Usage | None = None
 
     @property
@@ -75,7 +76,9 @@ class Conversation:
         """Digits and code take more tokens than prose. It moves in jumps, since each move shifts a window's cut."""
         if self.sent_tokens < TELLING_TOKENS or not (counted and self.requested):
             return
-        density = counted / (self.sent_tokens + sizes.tokens((self.instructions, *self.tools, *self.requested.notes)))
+        density = counted / (
+            self.sent_tokens + self.tool_tokens + sizes.tokens((self.instructions, *self.requested.notes))
+        )
         if not 0.8 * self.density <= density <= self.density:
             self.density = min(max(density * 1.05, 1.0), MAX_DENSITY)
 

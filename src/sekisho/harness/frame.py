@@ -4,8 +4,10 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from sekisho.harness import sizes
 from sekisho.harness.budget import Account, Budget
 from sekisho.harness.hooks import HOOKS, Harness
 from sekisho.harness.ledger import CallState
@@ -37,6 +39,20 @@ class Setup:
     hook_timeout: float
     # By the tools on offer and those hidden inside them. Adapters encode each tuple of definitions only once.
     specs: dict[tuple[tuple[Tool, ...], frozenset[str]], tuple[ToolSpec, ...]] = field(default_factory=dict)
+
+    @cached_property
+    def reachable(self) -> dict[str, Tool]:
+        """Its tools, and those inside them."""
+        return {each.name: each for tool in self.tools.values() for each in (*tool.inner, tool)}
+
+    @cached_property
+    def tool_tokens(self) -> int:
+        return sizes.tokens([tool.spec for tool in self.tools.values()])
+
+    @cached_property
+    def has_terms(self) -> bool:
+        """Whether the contract of some tool can take it off the offer."""
+        return any(tool.requires or tool.max_calls for tool in self.tools.values())
 
     def models(self) -> Iterator[Model]:
         """Each model that a run is known to use: its own, its policies' and its sub-agents'."""
@@ -90,7 +106,7 @@ class Frame:
         self.exhausted = ""
         self.failures: Counter[bytes] = Counter()
         self.answer: Any = None
-        run.tools |= {each.name: each for tool in setup.tools.values() for each in (*tool.inner, tool)}
+        run.tools |= setup.reachable
 
     def _hooks(self) -> tuple[dict[str, list[Hook]], dict[str, list[Hook]]]:
         hooks = {name: list(self.above._inheritance[name]) if self.above else [] for name in HOOKS}

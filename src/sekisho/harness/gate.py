@@ -5,12 +5,11 @@ Calls from a model, a workflow, sandboxed code and a sub-agent all enter by `pas
 
 import asyncio
 import contextlib
-import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from sekisho.concurrency import invoke
+from sekisho.concurrency import invoke, is_async
 from sekisho.errors import ToolError
 from sekisho.harness import recovery
 from sekisho.harness.frame import Frame
@@ -223,7 +222,7 @@ async def _invoke(case: Case, ctx: ToolContext) -> tuple[Any, bool]:
     """What the function returned, a `Failure`, or the `Interrupt` that unwound it; and whether it timed out."""
     tool, stand_in = case.tool, case.site.frame.run.stand_in
     function = stand_in.function_for(case, ctx) if stand_in else tool.handler.function
-    if tool.effect == "write" and not inspect.iscoroutinefunction(function):
+    if tool.effect == "write" and not is_async(function):
         function = recovery.tracked(function, ctx.idempotency_key)
     value: Any = None
     failure: BaseException | None = None

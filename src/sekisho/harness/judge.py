@@ -1,5 +1,6 @@
 """Guarantees 1 and 3: the verdict on one call, reached on exactly the arguments that the tool would get."""
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from sekisho.transcript import Call, Verdict
 
 MAX_REWRITES = 8
 _UNVALIDATED = Call("", "")
+_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +30,7 @@ class Case:
     from_model: bool
     call: Call = _UNVALIDATED  # Validated.
     shown: Call = _UNVALIDATED  # The same, as JSON.
+    fixed: dict[str, Any] | None = None  # A copy of the validated arguments, if none can be changed in place.
     guards: tuple[str, ...] = ()
     judged_at: int = -1
 
@@ -47,6 +50,7 @@ class Case:
             Call(self.asked.id, self.tool.name, validated),
             Call(self.asked.id, self.tool.name, plain),
         )
+        self.fixed = dict(validated) if _IMMUTABLE.issuperset(map(type, validated.values())) else None
 
     def take_recorded(self, recorded: Call) -> None:
         """Go back to the arguments of an earlier attempt, whose defaults may have been made up on the spot."""
@@ -149,6 +153,8 @@ async def _round(case: Case, ruling: Ruling) -> bool:
 
 def _rewritten(case: Case, call: Call, seen: Call) -> bool:
     try:
+        if call.args == case.fixed and all(map(operator.is_, call.args.values(), case.fixed.values())):
+            return False
         if case.tool.arguments.to_json(call.args) == seen.args and call.args.keys() == case.call.args.keys():
             return False
     except Exception:  # Not even of the right shape, which validating it puts into words.

@@ -4,11 +4,13 @@ Everything that the loop and the gate know about a run is folded from its entrie
 is resumed in another process knows exactly what the first one knew.
 """
 
+import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from sekisho import transcript as t
+from sekisho.harness import sizes
 from sekisho.harness.budget import charge
 from sekisho.harness.conversation import Conversation
 from sekisho.models.base import Request
@@ -46,6 +48,11 @@ class CallState:
             yield child
 
 
+@functools.cache
+def _handler(kind: type) -> Callable[["Ledger", t.Entry], None]:
+    return getattr(Ledger, f"_on_{kind.__name__.lower()}")  # type: ignore[no-any-return]
+
+
 class Ledger:
     def __init__(self, entries: Iterable[t.Entry] = ()) -> None:
         self.entries: list[t.Entry] = []
@@ -77,7 +84,7 @@ class Ledger:
         elif self.entries and type(entry) is not t.Resumed:
             self.seconds += max(entry.time - self.entries[-1].time, 0.0)
         self.entries.append(entry)
-        getattr(self, f"_on_{type(entry).__name__.lower()}")(entry)
+        _handler(type(entry))(self, entry)
 
     def lineage(self, parent: str) -> Iterator[str]:
         """A parent id, then each one above it."""
@@ -162,6 +169,7 @@ class Ledger:
         if entry.tools is not None:
             self.specs |= {spec.name: spec for spec in entry.tools if not isinstance(spec, str)}
             side.tools = tuple(self.specs[spec] if isinstance(spec, str) else spec for spec in entry.tools)
+            side.tool_tokens = sizes.tokens(side.tools)
         side.requested, side.answered_with, side.offered = entry, None, side.tools
         side.open_reply, side.accepted = None, True
         if entry.reserved:  # Counts as spent until a reply or an error says otherwise.

@@ -30,6 +30,8 @@ async def open_step(frame: Frame) -> None:
 def offered(frame: Frame) -> tuple[Tool, ...]:
     disabled, first = frame.disabled, frame.setup.first_tool
     tools = (first,) if first and first_tool_due(frame) else frame.setup.tools.values()
+    if not (disabled or frame.setup.has_terms):
+        return tuple(tools)
     return tuple(
         [
             tool

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NoReturn
 
-from sekisho.concurrency import invoke
+from sekisho.concurrency import invoke, within
 from sekisho.errors import DefinitionError, ToolError
 from sekisho.harness import state
 from sekisho.harness.frame import Frame, Hook, Site
@@ -141,8 +141,7 @@ async def consult(ctx: RuleContext, timeout: float, function: Callable[..., Any]
     """What a rule returns. Its verdicts are in `ctx.ruling`, with a denial added if it crashed or was late."""
     began, said, value, failure = time.monotonic(), len(ctx.ruling.verdicts), None, None
     try:
-        async with asyncio.timeout(timeout):
-            value = await invoke(function, *args, **kwargs)
+        value = await within(timeout, invoke(function, *args, **kwargs))
     except BaseException as error:
         failure = error
     reraise_cancellation(failure)

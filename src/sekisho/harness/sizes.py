@@ -22,7 +22,7 @@ class Size(NamedTuple):
 
 
 def tokens(parts: Iterable[Part]) -> int:
-    return sum(size(part).estimate for part in parts)
+    return sum([size(part).estimate for part in parts])
 
 
 def bound(parts: Iterable[Part]) -> int:

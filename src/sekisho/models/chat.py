@@ -1,5 +1,8 @@
 """The Chat Completions format, as OpenAI and its many lookalikes speak it."""
 
+import functools
+import operator
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -39,13 +42,29 @@ class _Piece(NamedTuple):
     images: bytes = b""  # A tool message cannot hold images, so they follow its batch in a user message.
 
 
+_END = _Piece("end", b"")
+
+
+class _Sent(NamedTuple):
+    """A conversation's latest request. Its first message keeps this, and so is not among the `later` ones."""
+
+    system: str
+    later: Sequence[Message]
+    encoded: list[bytes]
+
+    def leads_to(self, system: str, later: Sequence[Message]) -> bool:
+        """Whether only a reply, and what came after it, was added. Nothing is merged across a reply."""
+        goes_on = len(later) > len(self.later) and isinstance(later[len(self.later)], Reply)
+        return goes_on and system == self.system and all(map(operator.is_, self.later, later))
+
+
 class ChatCodec(Codec):
     provider = "openai-chat"
     path = "chat/completions"
 
     def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
         fields: dict[str, Any] = {"model": self.name, self.habits.max_tokens_field: self.max_tokens(request)}
-        fields |= self.chosen("temperature", "top_p", "stop", "seed", "reasoning_effort")
+        fields |= self._sampling
         if request.tools:
             fields["tool_choice"] = self.tool_choice(request)
         if request.output and (schema := self.native_output(request)):
@@ -60,6 +79,10 @@ class ChatCodec(Codec):
             fields.pop("parallel_tool_calls", None)
         return request_body(fields, tools=tools, messages=self._messages(request)), ChatReader(self, request, on_delta)
 
+    @functools.cached_property
+    def _sampling(self) -> dict[str, Any]:
+        return self.chosen("temperature", "top_p", "stop", "seed", "reasoning_effort")
+
     def _tool(self, tool: ToolSpec) -> bytes:
         function = self.function(tool)
         if not function["strict"]:  # The default here, and a field that some lookalikes reject.
@@ -68,21 +91,33 @@ class ChatCodec(Codec):
 
     def _messages(self, request: Request) -> list[bytes]:
         system, messages = self.split_system(request)
-        pieces = self.once(messages, self._piece)
+        kept, later = messages[0].__dict__ if messages else {}, messages[1:]
+        if (sent := kept.get(self._sent_key)) and sent.leads_to(system, later):
+            encoded, pieces = sent.encoded, self.once(later[len(sent.later) :], self._piece)
+        else:
+            encoded, pieces = [], self._opened(system, self.once(messages, self._piece))
+        if (notes := self.notes(request)) or pieces[-1].role == "assistant":
+            return [*encoded, *self._in_turns([*pieces, _user(notes or CONTINUE)])]
+        kept[self._sent_key] = sent = _Sent(system, later, encoded + self._in_turns(pieces))
+        return sent.encoded
+
+    @functools.cached_property
+    def _sent_key(self) -> str:
+        return sys.intern(f"{self._key} sent")
+
+    def _opened(self, system: str, pieces: list[_Piece]) -> list[_Piece]:
         if not pieces or pieces[0].role == "assistant":
             pieces.insert(0, _user(CONTINUE))
-        if (notes := self.notes(request)) or pieces[-1].role == "assistant":
-            pieces.append(_user(notes or CONTINUE))
         if system:
             pieces.insert(0, _user(system) if self.habits.system == "never" else _system(system))
-        return self._in_turns(pieces)
+        return pieces
 
     def _in_turns(self, pieces: list[_Piece]) -> list[bytes]:
         """Chat templates want the roles to alternate, so whatever the user's side says in a row is one message."""
         encoded: list[bytes] = []
         said: list[bytes] = []
         last = ""
-        for role, data, images in [*pieces, _Piece("end", b"")]:
+        for role, data, images in [*pieces, _END]:
             if role == "user":
                 said.append(data)
                 continue

@@ -62,9 +62,11 @@ class _OpenAIStyle(HostedModel):
         super().__init__(name, codec, url, settings, api_key=api_key, key_variables=variables, needs_key=bool(own))
 
     def _key_headers(self, key: str) -> dict[str, str]:
+        if self._host != "api.openai.com":
+            return super()._key_headers(key)
         billing = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
         chosen = {header: os.environ[variable] for header, variable in billing.items() if os.environ.get(variable)}
-        return super()._key_headers(key) | (chosen if self._host == "api.openai.com" else {})
+        return super()._key_headers(key) | chosen
 
 
 class OpenAIResponses(_OpenAIStyle):

@@ -1,6 +1,7 @@
 """The spellings that every wire format shares: JSON, call ids, arguments, results and images."""
 
 import base64
+import functools
 import hashlib
 import json
 import re
@@ -17,6 +18,8 @@ CONTINUE = "Continue."
 
 MAX_NESTING = 100
 
+_ILLEGAL_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+_compiled = functools.cache(re.compile)
 _IMAGE_SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8": "image/jpeg", b"GIF8": "image/gif", b"RIFF": "image/webp"}
 
 
@@ -50,6 +53,8 @@ def parse_json(text: str) -> Any:
         level = [value := msgspec.json.decode(text)]
     except (ValueError, RecursionError):
         return text
+    if len(text) <= 2 * MAX_NESTING:  # Too short for that many brackets.
+        return value
     for _ in range(MAX_NESTING + 1):
         containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
         if not containers:
@@ -74,14 +79,14 @@ def digest(data: bytes) -> int:
 
 def legal_id(call_id: str, pattern: str) -> str:
     """The id itself where the provider accepts it, else nine characters derived from it, which all accept."""
-    if re.fullmatch(pattern, call_id):
+    if _compiled(pattern).fullmatch(call_id):
         return call_id
     return base64.b32encode(digest(call_id.encode(errors="replace")).to_bytes(8)).decode()[:9]
 
 
 def legal_name(name: str) -> str:
     """A model may invent a tool name that its own provider then rejects in the history."""
-    return re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64] or "unnamed"
+    return _ILLEGAL_IN_NAME.sub("_", name)[:64] or "unnamed"
 
 
 def parse_call(call_id: str, name: str, arguments: str) -> Call:

@@ -140,7 +140,7 @@ class Tool:
     def schema(self) -> dict[str, Any]:
         return self.arguments.schema
 
-    @property
+    @cached_property
     def labels(self) -> frozenset[Label]:
         marks: dict[Label, bool] = {"untrusted": self.untrusted, "private": self.private}
         return frozenset(label for label, marked in marks.items() if marked)

@@ -1,7 +1,9 @@
 """Reading a contract's parts from a Python function."""
 
+import contextlib
 import functools
 import inspect
+import re
 import sys
 import types
 import typing
@@ -49,7 +51,7 @@ def read_function(tool: str, function: Callable[..., Any]) -> tuple[Callback, st
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise DefinitionError(f"Tool {tool}: a generator has no single result. Return a list instead of yielding.")
     callback, taken = _inspect(function)
-    docstring = docstring_parser.parse(inspect.getdoc(_innermost(function)) or "")
+    docstring = _parsed(inspect.getdoc(_innermost(function)) or "")
     described = {entry.arg_name: entry.description for entry in docstring.params}
     for name in described.keys() - inspect.signature(function).parameters.keys() - _fixed(function):
         raise DefinitionError(f"Tool {tool}: its docstring describes {name}, which is no parameter. Rename or drop it.")
@@ -87,6 +89,15 @@ def resolve(function: Callable[..., Any], annotation: Any) -> Any:
     holder = types.SimpleNamespace(__annotations__={"value": annotation})
     module = getattr(_innermost(function), "__globals__", {})
     return typing.get_type_hints(holder, module, dict(frame.f_locals), include_extras=True)["value"]
+
+
+def _parsed(docstring: str) -> docstring_parser.Docstring:
+    """Trying every style slows a process's start, and all but Google's mark their sections with punctuation."""
+    if not re.search(r"^\s*[-:@.]", docstring, re.MULTILINE):
+        with contextlib.suppress(docstring_parser.ParseError):
+            if (parsed := docstring_parser.parse(docstring, docstring_parser.DocstringStyle.GOOGLE)).meta:
+                return parsed
+    return docstring_parser.parse(docstring)
 
 
 def _inspect(function: Callable[..., Any]) -> tuple[Callback, list[inspect.Parameter]]:
