@@ -113,7 +113,8 @@ async def _stream(engine: Engine, job: Job, reader: Reader, on_delta: OnDelta | 
 
     def take(piece: str) -> bool:
         show(reader.feed(piece))
-        return not reader.block_closed  # What would follow is the model's guess at the output.
+        # A grammar ends the reply there itself, and the engine keeps only a finished reply for the next request.
+        return bool(job.grammar) or not reader.block_closed
 
     end = await engine.generate(job, take)
     show(reader.finish())

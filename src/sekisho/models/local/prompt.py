@@ -23,11 +23,23 @@ FAILED = "{name} failed: {text}"
 GO_ON = "Use this to answer me in plain words. Call a function only if something is still missing."
 
 # A small model follows an example where it ignores an instruction.
-_EXAMPLE_QUESTION = "A crate holds 1296 pens. A shop has 47 crates and sells a third of its pens. How many are left?"
-_EXAMPLE_CODE = {
-    "python": "pens = 1296 * 47\nsold = pens / 3\nleft = pens - sold\nprint(left)",
-    "javascript": "const pens = 1296 * 47;\nconst sold = pens / 3;\nconsole.log(pens - sold);",
-}
+_EXAMPLES = [
+    {
+        "question": "How many numbers below 900 have digits that add up to 11?",
+        "python": "def digit_sum(n):\n    return sum(int(digit) for digit in str(n))\n\n"
+        "matches = [n for n in range(900) if digit_sum(n) == 11]\nprint(len(matches))",
+        "output": "66",
+        "answer": "There are 66 such numbers.",
+    },
+    {
+        "question": "A shop has 47 crates of 1296 pens each. It sells a third of the pens and gives 50 away. "
+        "How many are left?",
+        "python": "crates = 47\npens_per_crate = 1296\ngiven_away = 50\ntotal_pens = crates * pens_per_crate\n"
+        "pens_sold = total_pens / 3\npens_left = total_pens - pens_sold - given_away\nprint(pens_left)",
+        "output": "40558.0",
+        "answer": "40558 pens are left.",
+    },
+]
 
 
 def render(request: Request, offer: Offer, template: Template) -> str:
@@ -54,13 +66,13 @@ def _system(request: Request, offer: Offer, native: bool) -> Iterator[str]:
         yield TYPED.format(schema=to_json(request.output.schema))
 
 
-def _example(offer: Offer) -> list[Message]:
+def _example(offer: Offer) -> Iterator[Message]:
     for tool in offer.fenced.values():
-        if code := _EXAMPLE_CODE.get(tool.language or ""):
-            call = Call("example00", tool.name, dict.fromkeys(tool.schema["properties"], code))
-            result = ToolResult(call.id, "40608", tool.name)
-            return [User(_EXAMPLE_QUESTION), Reply(calls=(call,)), result, Reply("40608 pens are left.")]
-    return []
+        for example in _EXAMPLES:
+            if code := example.get(tool.language or ""):
+                call = Call("example00", tool.name, dict.fromkeys(tool.schema["properties"], code))
+                yield from (User(example["question"]), Reply(calls=(call,)))
+                yield from (ToolResult(call.id, example["output"], tool.name), Reply(example["answer"]))
 
 
 def _turns(messages: Sequence[Message], offer: Offer, native: bool) -> Iterator[Turn]:

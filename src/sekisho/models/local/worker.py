@@ -4,7 +4,9 @@ Each line of stdin is a job, `{"id", "prompt", ...}`, or the cancellation of one
 `id` with the prompt's `size`, a token's `text`, the `finish` or an `error`. The process ends when stdin does.
 """
 
+import itertools
 import json
+import math
 import os
 import signal
 import sys
@@ -13,80 +15,119 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-SEQUENCES = 8  # Generated at once. Further jobs wait.
+# On a CPU the engine keeps what it has read of every request, in blocks, and never lets go. Past this many tokens
+# (4 GB with the default model) the model is loaded anew.
+KEPT_TOKENS = 20_480
+BLOCK = 512
+TOGETHER = 4
+
+Job = dict[str, Any]
 
 
 class Worker:
+    """Does one prompt at a time. The engine would copy its whole cache at each token to take turns between two."""
+
     def __init__(self, folder: Path) -> None:
         self._replies = os.fdopen(os.dup(1), "w", encoding="utf-8")
         os.dup2(2, 1)  # Whatever the engine prints must stay out of the replies.
         import mistralrs
 
-        self._request: Any = mistralrs.ChatCompletionRequest
-        self._runner: Any = mistralrs.Runner(
-            mistralrs.Which.Plain(model_id=str(folder), from_uqff=sorted(map(str, folder.glob("*.uqff")))),  # type: ignore[arg-type]
-            jinja_explicit=str(folder / "verbatim.jinja"),
-            max_seqs=SEQUENCES,
-            prefix_cache_n=SEQUENCES,
-            token_source="none",
-        )
-        self._wanted: set[int] = set()
-        self._slots = threading.Semaphore(SEQUENCES)
-        self._reading = threading.Lock()
-        self._writing = threading.Lock()
+        self._engine: Any = mistralrs
+        self._folder = folder
+        self._load()
+        self._wanted: dict[int, Job] = {}
+        self._changed = threading.Condition()
 
     def serve(self) -> None:
+        threading.Thread(target=self._work, daemon=True).start()
         for line in sys.stdin:
             job = json.loads(line)
-            if "prompt" in job:
-                self._wanted.add(job["id"])
-                threading.Thread(target=self._run, args=(job,), daemon=True).start()
-            else:
-                self._wanted.discard(job["id"])
+            with self._changed:
+                if "prompt" in job:
+                    self._wanted[job["id"]] = job
+                    self._changed.notify()
+                else:
+                    self._wanted.pop(job["id"], None)
 
-    def _run(self, job: dict[str, Any]) -> None:
-        try:
-            with self._slots:
-                for chunk in self._chunks(job):
-                    choice = chunk.choices[0]
-                    self._send(job, text=choice.delta.content or _marker(choice, job["markers"]))
-                    if choice.finish_reason:
-                        self._send(job, finish=choice.finish_reason, tokens=chunk.usage.completion_tokens)
-        except BaseException as error:  # A panic in the engine is no Exception.
-            self._send(job, error=str(error) or repr(error))
-        finally:
-            self._wanted.discard(job["id"])
+    def _load(self) -> None:
+        self._runner: Any = None  # Frees the old one first.
+        files = sorted(map(str, self._folder.glob("*.uqff")))
+        self._runner = self._engine.Runner(
+            self._engine.Which.Plain(model_id=str(self._folder), from_uqff=files),
+            jinja_explicit=str(self._folder / "verbatim.jinja"),
+            token_source="none",
+        )
+        self._kept = 0
 
-    def _chunks(self, job: dict[str, Any]) -> Iterator[Any]:
-        """The job's chunks, while it is wanted. The engine stops generating for a stream that is dropped."""
-        with self._reading:  # On a CPU, the engine fails if it reads two prompts of one length together.
-            if job["id"] not in self._wanted:
-                return
-            size = len(self._runner.tokenize_text(job["prompt"], False, None))
+    def _work(self) -> None:
+        while True:
+            jobs = self._next()
+            try:
+                if self._kept > KEPT_TOKENS:
+                    self._load()
+                self._generate(jobs)
+            except BaseException as error:  # A panic in the engine is no Exception.
+                for job in jobs:
+                    self._send(job, error=str(error) or repr(error))
+            with self._changed:
+                for job in jobs:
+                    self._wanted.pop(job["id"], None)
+
+    def _next(self) -> list[Job]:
+        """The oldest job, and those that wait with the same prompt."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._wanted)
+            oldest = next(iter(self._wanted.values()))
+            return [job for job in self._wanted.values() if job["prompt"] == oldest["prompt"]][:TOGETHER]
+
+    def _generate(self, jobs: list[Job]) -> None:
+        first = jobs[0]
+        size = len(self._runner.tokenize_text(first["prompt"], False, None))
+        for job in jobs:
             self._send(job, size=size)
-            if size >= job["window"]:
-                return
-            request = self._request(
-                model="default",
-                messages=[{"role": "user", "content": job["prompt"]}],
-                stream=True,
-                max_tokens=min(job["max_tokens"], job["window"] - size),
-                temperature=job["temperature"],
-                top_k=40 if job["temperature"] else 1,
-                grammar=job["grammar"],
-                grammar_type=job["grammar"] and "lark",
-                logprobs=bool(job["markers"]),
-                top_logprobs=1,
-            )
-            stream = self._runner.send_chat_completion_request(request)
-            chunk = next(stream, None)
-        while chunk is not None and job["id"] in self._wanted:
-            yield chunk
-            chunk = next(stream, None)
+        if size >= first["window"]:
+            return
+        if len(jobs) > 1:  # Read the prompt once. The engine reuses what it has read only if something is left to read.
+            start = {"prompt": first["prompt"][:-1], "max_tokens": 1, "grammar": None}
+            list(self._chunks(first | start, size))
+        # Each has its first token before the next is sent: the engine fails to read two prompts of one length at once.
+        for _ in itertools.zip_longest(*(self._relay(job, size) for job in jobs)):
+            pass
 
-    def _send(self, job: dict[str, Any], **fields: object) -> None:
-        with self._writing:
-            print(json.dumps({"id": job["id"], **fields}), file=self._replies, flush=True)
+    def _relay(self, job: Job, size: int) -> Iterator[None]:
+        """Pass on one token at each turn."""
+        try:
+            for chunk in self._chunks(job, size):
+                if job["id"] not in self._wanted:
+                    return  # The engine stops generating for a stream that is dropped.
+                choice = chunk.choices[0]
+                self._send(job, text=choice.delta.content or _marker(choice, job["markers"]))
+                if choice.finish_reason:
+                    self._send(job, finish=choice.finish_reason, tokens=chunk.usage.completion_tokens)
+                yield
+        except ValueError as error:  # Such as a grammar that does not compile, which is this job's alone.
+            self._send(job, error=str(error))
+
+    def _chunks(self, job: Job, size: int) -> Iterator[Any]:
+        request = self._engine.ChatCompletionRequest(
+            model="default",
+            messages=[{"role": "user", "content": job["prompt"]}],
+            stream=True,
+            max_tokens=min(job["max_tokens"], job["window"] - size),
+            temperature=job["temperature"],
+            top_k=40 if job["temperature"] else 1,
+            grammar=job["grammar"],
+            grammar_type=job["grammar"] and "lark",
+            logprobs=bool(job["markers"]),
+            top_logprobs=1,
+        )
+        for chunk in self._runner.send_chat_completion_request(request):
+            if chunk.choices[0].finish_reason:
+                self._kept += math.ceil((size + chunk.usage.completion_tokens) / BLOCK) * BLOCK
+            yield chunk
+
+    def _send(self, job: Job, **fields: object) -> None:
+        print(json.dumps({"id": job["id"], **fields}), file=self._replies, flush=True)
 
 
 def _marker(choice: Any, markers: list[str]) -> str:
