@@ -10,8 +10,8 @@ hooks; the peers run with no rules, and with telemetry and tracing off. Tools an
 Concurrent runs have 3 steps, each answered after 200 ms. The first answer comes after one call of a tool.
 
 Each sample is a new process, and each figure a median. The contenders take turns. An untimed start comes first, so that
-bytecode and Sekisho's copy of the model's price are on disk. Except in the first row, a two-step run comes before the
-timed one. Exits with 1 if a target is missed.
+bytecode and Sekisho's copy of the model's price are on disk. Except in the first row, a two-step run and a garbage
+collection come before the timed run. Exits with 1 if a target is missed.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """One contender doing one job, in a process of its own. It prints what it measured, as a line of JSON."""
 
 import asyncio
+import gc
 import importlib
 import json
 import sys
@@ -19,6 +20,7 @@ async def measure(module, url: str, job: work.Job) -> None:
     ask = module.build(url, job)
     if job.warm:
         await ask(work.prompt(job.runs, 2))
+        gc.collect()  # Or the first sweep of all that was imported falls, by chance, on some contenders' steps.
     wall, cpu = time.perf_counter(), time.process_time()
     answers = await asyncio.gather(*(ask(work.prompt(run, job.steps)) for run in range(job.runs)))
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
