@@ -1,13 +1,13 @@
 """The Python sandbox beside bubblewrap and a Jupyter kernel, in one run.
 
-    python -m venv /tmp/jupyter && /tmp/jupyter/bin/pip install ipykernel pandas
-    python benchmarks/sandbox.py --jupyter /tmp/jupyter/bin/python
+    python -m venv .venv-jupyter && .venv-jupyter/bin/pip install ipykernel pandas
+    python benchmarks/sandbox.py --jupyter .venv-jupyter/bin/python
 
 It needs Linux, the `data` extra and `bwrap`. The contenders take turns, so that load falls on all alike. A fresh run
 is timed from the call to the answer: Sekisho's and bubblewrap's include their teardown, and Jupyter's does not.
 Starting Sekisho's fork server is paid once, and reported apart. It forks each sandbox's processes one call ahead;
 calls here come back to back, so that work competes with the timed call.
-Exits with 1 if a target is missed.
+A megabyte is 2**20 bytes. Exits with 1 if a target is missed.
 """
 
 import argparse

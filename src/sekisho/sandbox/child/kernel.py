@@ -6,6 +6,7 @@ import os
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
+_fork = ctypes.PyDLL(None, use_errno=True).fork  # PyDLL keeps the interpreter's lock
 
 PR_SET_PDEATHSIG = 1
 PR_SET_SECCOMP = 22
@@ -39,6 +40,17 @@ def syscall(name: str, *arguments: int | str | bytes | None) -> int:
 
 def prctl(option: int, first: int, second: int | bytes = 0) -> None:
     syscall("prctl", option, first, second, 0, 0)
+
+
+def bare_fork() -> int:
+    """Fork without the hooks of Python's libraries, which copy pages that a warden has no use for.
+
+    This is sound only in a process with one Python thread, whose child runs no program.
+    """
+    pid: int = _fork()
+    if pid < 0:
+        raise OSError(code := ctypes.get_errno(), f"fork: {os.strerror(code)}")
+    return pid
 
 
 def drop_capabilities() -> None:

@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 
-from .kernel import syscall, write
+from .kernel import bare_fork, syscall, write
 from .plan import Plan
 
 NEWNS, NEWUTS, NEWIPC, NEWUSER, NEWPID, NEWNET = 0x20000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
@@ -20,7 +20,7 @@ ROOT = "/proc/fs"  # where the new root is built: a folder that always exists, a
 def become_init() -> None:
     """Return as process 1 of a new PID namespace. The calling process exits."""
     _own_users_and_processes()
-    if os.fork():
+    if bare_fork():
         os._exit(0)
 
 

@@ -34,9 +34,10 @@ def serve(channel: Channel) -> None:
 
 def _save_charts() -> None:
     try:
-        from . import charts
+        if sys.modules["matplotlib.pyplot"].get_fignums():
+            from . import charts
 
-        charts.show()
+            charts.show()
     except Exception as error:
         with contextlib.suppress(OSError):
             os.write(2, f"A chart could not be saved: {error}\n".encode(errors="replace"))
@@ -53,4 +54,4 @@ def _freshen() -> None:
     sys.set_int_max_str_digits(0)  # the timeout covers what this limit is for
     threading.stack_size(2 << 20)  # stacks count against RLIMIT_DATA
     if random := sys.modules.get("numpy.random"):
-        random.seed()
+        random.seed(memoryview(os.urandom(32)).cast("I"))  # left to find its own, it copies more pages

@@ -15,7 +15,7 @@ import traceback
 from typing import Any
 
 from . import landlock, namespaces, seccomp, warden
-from .kernel import PR_SET_CHILD_SUBREAPER, libseccomp, number, prctl
+from .kernel import PR_SET_CHILD_SUBREAPER, bare_fork, libseccomp, number, prctl
 from .plan import Profile
 
 DATA_LIBRARIES = """
@@ -37,6 +37,7 @@ def main(descriptor: str, flavour: str, *user_site: str) -> None:
         preload()
     gc.collect()
     gc.freeze()  # or each child's collector would touch, and so copy, every page
+    sys._clear_type_cache()  # and each entry that a child evicted would write to the page of its name
     _fill_holes()
     host.send(json.dumps(abilities).encode())
     while True:
@@ -45,7 +46,7 @@ def main(descriptor: str, flavour: str, *user_site: str) -> None:
             os._exit(0)
         profile = Profile(*json.loads(request))
         seccomp.allowlist(profile)
-        if os.fork() == 0:
+        if bare_fork() == 0:
             host.close()
             _become_warden(profile, descriptors)
         for each in descriptors:
