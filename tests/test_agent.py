@@ -220,7 +220,7 @@ def test_images_reach_the_model_and_other_files_are_refused():
     model = ScriptedModel("ok")
     Agent(model).run("Look.", files=[File("a.png", b"png")])
     assert model.requests[0].messages[0].files == (File("a.png", b"png"),)
-    with pytest.raises(SekishoError, match="Python\\(files"):
+    with pytest.raises(SekishoError, match="only a sandbox"):
         Agent(model).run("Look.", files=[File("a.csv", b"1")])
 
 
