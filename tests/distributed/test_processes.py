@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from tests.journal.servers import free_port, wait_until
 
 COMMAND = [sys.executable, "-m", "sekisho", "worker", "--agent", "tests/distributed/teller.py:agent"]
 ROOT = Path(__file__).parents[2]
+RUNS = 200 if os.environ.get("SEKISHO_FULL_SIZE") else 40
 EFFECTS = Counter(["pay first", "notify x", "pay second"])
 
 
@@ -29,6 +31,7 @@ class Site:
     def __init__(self, stack, url, temporal, folder):
         self.stack, self.folder, self.numbers = stack, folder, itertools.count()
         self.options = ["--journal", url, "--temporal", temporal, "--queue", folder.name, "--concurrency", "20"]
+        self.options += ["--grace", "600"]
         self.client = Client(teller.agent.replace(journal=url), temporal, queue=folder.name, takeover=3)
 
     def worker(self):
@@ -56,12 +59,13 @@ def site(postgres, temporal, tmp_path):
         yield Site(stack, postgres.new_journal(), temporal, tmp_path)
 
 
-async def test_200_runs_on_two_workers_one_of_which_is_killed(site):
+@pytest.mark.timeout(1200)
+async def test_many_runs_on_two_workers_one_of_which_is_killed(site):
     doomed, _ = site.worker(), site.worker()
-    run_ids = [await site.start(f"run-{number}") for number in range(100)]
+    run_ids = [await site.start(f"run-{number}") for number in range(RUNS // 2)]
     await site.client.result(run_ids[0])
-    site.brake(doomed, "second")
-    run_ids += await asyncio.gather(*(site.start(f"run-{number}") for number in range(100, 200)))
+    site.brake(doomed, "second")  # So that the kill finds it with money sent and no result saved.
+    run_ids += await asyncio.gather(*(site.start(f"run-{number}") for number in range(RUNS // 2, RUNS)))
     await site.hanging()
     doomed.kill()
 

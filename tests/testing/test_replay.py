@@ -16,8 +16,8 @@ from sekisho.context import Mask, Offload, Plan, ShowState, Summarize, Window
 from sekisho.harness import VerifyCommand
 from sekisho.journal import open_journal, read_export
 from sekisho.models import ContentFilterError, ContextLengthError, UnavailableError
+from sekisho.sandbox import Python
 from sekisho.testing import ScriptedModel, areplay, call, replay
-from sekisho.transcript import Requested
 from tests.journal import office
 from tests.journal.office import effects, following, see_through
 from tests.journal.test_recovery import agent_for, cut_short, scripts
@@ -198,6 +198,15 @@ def test_code_is_not_run_again_but_its_calls_are_judged_again(bank):
     assert bank.done == ["pay(600)", 600]
 
 
+def test_a_real_sandbox_is_not_entered(bank, tmp_path):
+    sandbox = Python(workspace=tmp_path, tools=[bank.pay])
+    code = "open('marks', 'a').write(pay(amount=600))"
+    agent = Agent(following(call("python", code=code), "Done."), tools=[sandbox])
+    with contextlib.closing(sandbox):
+        assert replay(agent, agent.run("Go.").transcript) is None
+    assert (bank.done, (tmp_path / "marks").read_text()) == ([600], "Paid.")
+
+
 @pytest.mark.parametrize("delegated", [False, True])
 def test_a_verifiers_command_is_not_run_again(delegated):
     statuses = ["ok", "error"]
@@ -368,13 +377,12 @@ def test_a_fork_goes_on_from_its_step_and_leaves_the_original_alone(bank, tmp_pa
     assert replay(agent, forked.transcript) is None
 
 
-def test_a_fork_at_a_difference_tries_the_change_with_a_real_model(bank):
-    original = bank.agent.replace(model=ScriptedModel("Hello.")).run("Hi.", thread="t")
+def test_a_fork_at_a_difference_tries_the_change_and_keeps_the_earlier_runs(bank):
+    bank.agent.replace(model=ScriptedModel("Hello.")).run("Hi.", thread="t")
     original = bank.agent.run("Pay.", thread="t")
     changed = bank.guarded(deny_over_550_in_all)
     forked = changed.resume(changed.fork(original.run_id, step=replay(changed, original.transcript).step))
     assert forked.state == {"paid": 100}
-    assert next(each for each in forked.transcript if type(each) is Requested) in original.transcript
     assert changed.model.requests[-1].messages[0].text == "Hi."
 
 

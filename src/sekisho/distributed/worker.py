@@ -60,6 +60,7 @@ class Worker:
             workflows=[RunWorkflow],
             activities=[self._advance],
             max_concurrent_activities=self._concurrency,
+            max_concurrent_workflow_tasks=4,  # On a busy machine, more would time out in our hands and be redone.
             max_heartbeat_throttle_interval=BEAT,  # A cancellation arrives as the answer to a heartbeat.
             max_cached_workflows=0,  # A cached workflow is tied to its worker, which would delay a takeover.
         )
