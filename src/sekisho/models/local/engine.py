@@ -22,6 +22,7 @@ import msgspec
 
 from sekisho.models.errors import ContextLengthError, ModelError
 from sekisho.models.local.weights import environment, explain, script
+from sekisho.models.local.worker import FULL
 from sekisho.transcript import Record
 
 _LONGEST_TOKEN = 128  # In characters. It lets a huge prompt be refused without being tokenised.
@@ -60,6 +61,12 @@ class Engine:
     async def generate(self, job: Job, take: Callable[[str], bool]) -> End:
         """Give `take` the text of each token, for as long as it returns True. Cancelling stops the job."""
         _check_size(len(job.prompt) // _LONGEST_TOKEN, job.window)
+        while (end := await self._attempt(job, take)) is None:
+            pass
+        return end
+
+    async def _attempt(self, job: Job, take: Callable[[str], bool]) -> End | None:
+        """None if the process retired before the job's turn came."""
         loop, number = asyncio.get_running_loop(), next(self._ids)
         inbox: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
         process = self._running()
@@ -76,6 +83,8 @@ class Engine:
                             return End(size, tokens, cut_off=False)
                     case {"finish": finish, "tokens": tokens}:
                         return End(size, tokens, cut_off=finish == "length")
+                    case {"retired": True}:
+                        return None
                     case {"error": error}:
                         kind = GrammarError if not tokens and "grammar" in error.lower() else ModelError
                         raise kind(f"The embedded model in {self._folder} failed: {error}")
@@ -113,19 +122,19 @@ class _Process:
         )
         self._outbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._listeners: dict[int, Callable[[dict[str, Any]], object]] = {}
-        self._failure = ""
+        self._ending: dict[str, Any] = {}
         for work in (self._write, self._read):
             threading.Thread(target=work, name="sekisho-local", daemon=True).start()
 
     @property
     def usable(self) -> bool:
-        return not self._failure and self._owner == os.getpid()  # A fork has the pipes but not the threads.
+        return not self._ending and self._owner == os.getpid()  # A fork has the pipes but not the threads.
 
     def start(self, number: int, job: Job, listener: Callable[[dict[str, Any]], object]) -> None:
         self._listeners[number] = listener
         self._outbox.put({"id": number, **msgspec.structs.asdict(job)})
-        if self._failure:
-            self._deliver({"id": number, "error": self._failure})
+        if self._ending:
+            self._deliver({"id": number, **self._ending})
 
     def stop(self, number: int) -> None:
         del self._listeners[number]
@@ -151,10 +160,11 @@ class _Process:
             code = self._child.wait()
             log.seek(0)
             last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        self._failure = explain(last_words and f"{last_words} (Delete that folder to have it made again.)", code)
+        failure = explain(last_words and f"{last_words} (Delete that folder to have it made again.)", code)
+        self._ending = {"retired": code == FULL, "error": failure}
         self._outbox.put(None)
         for number in list(self._listeners):
-            self._deliver({"id": number, "error": self._failure})
+            self._deliver({"id": number, **self._ending})
 
     def _deliver(self, message: dict[str, Any]) -> None:
         if listener := self._listeners.get(message["id"]):

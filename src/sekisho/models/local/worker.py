@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 # On a CPU the engine keeps what it has read of every request, in blocks, and never lets go. Past this many tokens
-# (4 GB with the default model) the model is loaded anew.
+# (4 GB with the default model) the process ends with the code FULL, and another takes the jobs that wait.
 KEPT_TOKENS = 20_480
 BLOCK = 512
+FULL = 75
 TOGETHER = 4
 
 Job = dict[str, Any]
@@ -32,9 +33,13 @@ class Worker:
         os.dup2(2, 1)  # Whatever the engine prints must stay out of the replies.
         import mistralrs
 
-        self._engine: Any = mistralrs
-        self._folder = folder
-        self._load()
+        self._request: Any = mistralrs.ChatCompletionRequest
+        self._runner: Any = mistralrs.Runner(
+            mistralrs.Which.Plain(model_id=str(folder), from_uqff=sorted(map(str, folder.glob("*.uqff")))),  # type: ignore[arg-type]
+            jinja_explicit=str(folder / "verbatim.jinja"),
+            token_source="none",
+        )
+        self._kept = 0
         self._wanted: dict[int, Job] = {}
         self._changed = threading.Condition()
 
@@ -49,22 +54,10 @@ class Worker:
                 else:
                     self._wanted.pop(job["id"], None)
 
-    def _load(self) -> None:
-        self._runner: Any = None  # Frees the old one first.
-        files = sorted(map(str, self._folder.glob("*.uqff")))
-        self._runner = self._engine.Runner(
-            self._engine.Which.Plain(model_id=str(self._folder), from_uqff=files),
-            jinja_explicit=str(self._folder / "verbatim.jinja"),
-            token_source="none",
-        )
-        self._kept = 0
-
     def _work(self) -> None:
-        while True:
+        while self._kept < KEPT_TOKENS:
             jobs = self._next()
             try:
-                if self._kept > KEPT_TOKENS:
-                    self._load()
                 self._generate(jobs)
             except BaseException as error:  # A panic in the engine is no Exception.
                 for job in jobs:
@@ -72,6 +65,7 @@ class Worker:
             with self._changed:
                 for job in jobs:
                     self._wanted.pop(job["id"], None)
+        os._exit(FULL)
 
     def _next(self) -> list[Job]:
         """The oldest job, and those that wait with the same prompt."""
@@ -109,7 +103,7 @@ class Worker:
             self._send(job, error=str(error))
 
     def _chunks(self, job: Job, size: int) -> Iterator[Any]:
-        request = self._engine.ChatCompletionRequest(
+        request = self._request(
             model="default",
             messages=[{"role": "user", "content": job["prompt"]}],
             stream=True,
