@@ -200,3 +200,10 @@ async def test_an_unknown_namespace_is_named(pair, monkeypatch, temporal, tmp_pa
     for attempt in (Worker(agent, temporal).run(), Client(agent, temporal).start("Hi.")):
         with pytest.raises(SekishoError, match="nowhere"):
             await attempt
+
+
+async def test_any_file_can_be_sent_to_an_agent_with_a_sandbox(pair):
+    python = tool(lambda: "", name="python", summary="Run code.", language="python")
+    client, _ = pair(Agent(ScriptedModel(), tools=[python]))
+    await client.start("Add up.", run_id="r", files=[sheet := File("sales.csv", b"1,2")])
+    assert (await client._journal.atranscript("r"))[1].files == (sheet,)

@@ -31,7 +31,7 @@ class Desk(Runner):
         self, prompt: str, state: Any, thread: str | None, run_id: str | None, output: Any, files: Sequence[File]
     ) -> str:
         """Record the start of a run, unless a run with this id and prompt exists."""
-        _check_start(prompt, thread, run_id, files)
+        _check_start(prompt, thread, run_id, files, self.setup)
         if run_id and (known := await self.journal.thread_of(run_id)):
             first = Ledger(await self.journal.atranscript(run_id)).conversations[""].prompt
             if known != (thread or known) or not first or first.text != prompt:
