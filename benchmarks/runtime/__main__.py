@@ -11,7 +11,7 @@ Concurrent runs have 3 steps, each answered after 200 ms. The first answer comes
 
 Each sample is a new process, and each figure a median. The contenders take turns. An untimed start comes first, so that
 bytecode and Sekisho's copy of the model's price are on disk. Except in the first row, a two-step run and a garbage
-collection come before the timed run. Exits with 1 if a target is missed.
+collection come before the timed run. Exits with 1 if a target is missed or a contender fails.
 """
 
 import argparse
@@ -77,7 +77,7 @@ async def sample(server: Server, url: str, name: str, job: Job) -> dict[str, flo
         rest, _ = await process.communicate()
         if process.returncode or not line.startswith(b"{"):
             said = (line + rest).decode() + Path(log.name).read_text()
-            raise RuntimeError(f"{said[-3000:]}\n{' '.join(server.problems[:1])}")
+            raise RuntimeError(f"{said[-1500:]}\n{' '.join(server.problems[:1])}")
     server.check()
     taken, steps = json.loads(line), job.steps * job.runs
     per_step = {f"{clock}_per_step": 1000 * taken[clock] / steps for clock in ("cpu", "wall")}
@@ -88,11 +88,15 @@ async def measure(server: Server, url: str, row: Row, names: list[str], seconds:
     samples: report.Samples = {name: [] for name in names if name in row.contenders}
     if not row.job.warm:
         seconds *= 2  # A start is short, so it is the noisiest.
-    for _ in range(MAX_SAMPLES):
+    for turn in range(MAX_SAMPLES):
         for name, taken in samples.items():
-            if not taken or sum(each["start"] for each in taken) < seconds:
+            if not turn or 0 < sum(each["start"] for each in taken) < seconds:
                 print(f" {name}", end="", file=sys.stderr, flush=True)
-                taken.append(await sample(server, url, name, row.job))
+                try:
+                    taken.append(await sample(server, url, name, row.job))
+                except RuntimeError as error:
+                    print(f" failed:\n{error}", file=sys.stderr)
+                    taken.clear()
     return samples
 
 
@@ -129,7 +133,7 @@ def main() -> int:
         parser.error("none of these contenders takes part in these rows")
     print(report.table(found))
     report.draw(found, options.chart)
-    return any(line.missed for line in found)
+    return any(line.missed or line.failed for line in found)
 
 
 if __name__ == "__main__":

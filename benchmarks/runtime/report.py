@@ -15,6 +15,7 @@ COLOURS = {"sekisho": "#c8402f", "bare": "#d0d4d9"}
 class Line(NamedTuple):
     figure: Figure
     medians: dict[str, float]
+    failed: list[str]
 
     @property
     def ratio(self) -> float | None:
@@ -26,7 +27,8 @@ class Line(NamedTuple):
         return bool(self.ratio and self.figure.target and self.ratio < self.figure.target)
 
     def shown(self, name: str) -> str:
-        value = self.medians[name]
+        if (value := self.medians.get(name)) is None:
+            return "FAILED" if name in self.failed else "not run"
         return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {self.figure.unit}"
 
     def worded(self, ratio: float) -> str:
@@ -35,7 +37,11 @@ class Line(NamedTuple):
 
 def lines(rows: dict[str, Samples]) -> list[Line]:
     return [
-        Line(figure, {name: statistics.median(each[figure.measure] for each in taken) for name, taken in row.items()})
+        Line(
+            figure,
+            {name: statistics.median(each[figure.measure] for each in taken) for name, taken in row.items() if taken},
+            [name for name, taken in row.items() if not taken],
+        )
         for key, row in rows.items()
         for figure in ROWS[key].figures
         if row
@@ -43,12 +49,12 @@ def lines(rows: dict[str, Samples]) -> list[Line]:
 
 
 def table(found: list[Line]) -> str:
-    names = [name for name in CONTENDERS if any(name in line.medians for line in found)]
+    names = [name for name in CONTENDERS if any(name in (*line.medians, *line.failed) for line in found)]
     cells = [["Work", *(NAMES.get(name, name) for name in names), "Against the best peer", "Target"]]
     for line in found:
         ratio, target = line.ratio, line.figure.target
         verdict = f"{line.worded(target)}: {'MISSED' if line.missed else 'met'}" if ratio and target else ""
-        values = [line.shown(name) if name in line.medians else "not run" for name in names]
+        values = map(line.shown, names)
         cells.append([line.figure.title, *values, line.worded(ratio) if ratio else "", verdict])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
@@ -60,7 +66,7 @@ def draw(found: list[Line], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure as Chart
 
-    panels = [line for line in found if line.ratio][:6] or found
+    panels = [line for line in found if line.ratio][:6] or [line for line in found if line.medians]
     matplotlib.rcParams.update({"font.size": 9, "svg.hashsalt": "runtime"})
     chart = Chart(figsize=(9, 1.9 * (height := (len(panels) + 1) // 2)), layout="constrained")
     for number, line in enumerate(panels, 1):

@@ -6,6 +6,8 @@ MODEL = "gpt-4.1"
 INSTRUCTIONS = "You help the back office. Use the tools."
 ANSWER = "All the records are in order."
 RESULT_BYTES = 500
+# The openai SDK allows 5 s to connect, which a peer's own busy loop can outlast. Retries would slow that peer down.
+TIMEOUT = 600
 
 _SUBJECTS = ["orders", "refunds", "invoices", "customers", "parcels", "tickets", "rooms", "flights", "staff", "stock"]
 TOOL_NAMES = [f"{verb}_{subject}" for subject in _SUBJECTS for verb in ("find", "update")]

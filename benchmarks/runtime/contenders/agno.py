@@ -5,7 +5,7 @@ from benchmarks.runtime import work
 
 
 def build(url: str, job: work.Job):
-    model = OpenAIResponses(work.MODEL, base_url=url) if job.responses else OpenAIChat(work.MODEL, base_url=url)
+    model = (OpenAIResponses if job.responses else OpenAIChat)(work.MODEL, base_url=url, timeout=work.TIMEOUT)
     agent = Agent(model=model, instructions=work.INSTRUCTIONS, tools=work.functions(job), telemetry=False)
 
     async def ask(prompt: str) -> str:

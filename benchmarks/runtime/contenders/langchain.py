@@ -5,7 +5,7 @@ from benchmarks.runtime import work
 
 
 def build(url: str, job: work.Job):
-    model = ChatOpenAI(model=work.MODEL, base_url=url, use_responses_api=job.responses)
+    model = ChatOpenAI(model=work.MODEL, base_url=url, timeout=work.TIMEOUT, use_responses_api=job.responses)
     agent = create_agent(model, work.functions(job), system_prompt=work.INSTRUCTIONS)
     config = {"recursion_limit": 2 * job.steps + 1}
 

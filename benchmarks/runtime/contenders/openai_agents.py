@@ -7,7 +7,8 @@ from benchmarks.runtime import work
 def build(url: str, job: work.Job):
     set_tracing_disabled(True)
     adapter = OpenAIResponsesModel if job.responses else OpenAIChatCompletionsModel
-    model, tools = adapter(work.MODEL, AsyncOpenAI(base_url=url)), list(map(function_tool, work.functions(job)))
+    model = adapter(work.MODEL, AsyncOpenAI(base_url=url, timeout=work.TIMEOUT))
+    tools = [function_tool(each) for each in work.functions(job)]
     agent = Agent(name="agent", model=model, instructions=work.INSTRUCTIONS, tools=tools)
 
     async def ask(prompt: str) -> str:

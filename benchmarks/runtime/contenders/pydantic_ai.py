@@ -1,3 +1,4 @@
+from openai import AsyncOpenAI
 from pydantic_ai import Agent, UsageLimits
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -7,7 +8,7 @@ from benchmarks.runtime import work
 
 def build(url: str, job: work.Job):
     adapter = OpenAIResponsesModel if job.responses else OpenAIChatModel
-    model = adapter(work.MODEL, provider=OpenAIProvider(base_url=url))
+    model = adapter(work.MODEL, provider=OpenAIProvider(openai_client=AsyncOpenAI(base_url=url, timeout=work.TIMEOUT)))
     agent = Agent(model, instructions=work.INSTRUCTIONS, tools=work.functions(job))
     limits = UsageLimits(request_limit=job.steps)
 
