@@ -135,9 +135,8 @@ class Conversation:
             self._remark("Left undecided. /resume asks again; a new prompt drops it.")
         else:
             explain_ending(result, self._driver)
-        runs = self._runs()
-        total = sum((run.usage for run in runs), Usage())
-        self._remark(spend(result.usage) + (f"  (in all: {spend(total)})" if len(runs) > 1 else ""))
+        turn, total = spend(result.usage), spend(sum((run.usage for run in self._runs()), Usage()))
+        self._remark(turn if turn == total else f"{turn}  (in all: {total})")
         return Exit[result.status.upper()]
 
     @staticmethod

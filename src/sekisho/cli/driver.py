@@ -48,8 +48,10 @@ class Driver:
         return self._drive(agent, run_id, agent.stream_resume(run_id, decisions))
 
     def _drive(self, agent: Agent, run_id: str, events: AsyncIterator[Entry | Delta | Result[Any]]) -> Result[Any]:
-        if self._watch:  # A model's first use draws the progress of its download.
-            self._watch.still = isinstance(agent.model, Local) and agent.model.context_window is None
+        if self._watch:
+            self._watch.embedded = isinstance(agent.model, Local)
+            # A model's first use draws the progress of its download.
+            self._watch.still = self._watch.embedded and agent.model.context_window is None
         try:
             result = self._loop.run(self._follow(run_id, events))
             while result.pending and self.review.attended and (decisions := self._decide(result.pending)):

@@ -25,9 +25,10 @@ class Watch:
         self.progress = Progress(steps)
         self.usage = Usage()
         self.still = False  # Something else is drawing on the terminal, until the next reply.
+        self.embedded = False  # Such a model has to be loaded before its first reply.
         self._speech = speech
         self._draft = ""  # What has streamed and is not yet printed for good.
-        self._streamed = False
+        self._streamed = self._has_spoken = False
         self._running: dict[str, str] = {}
         self._live: Live | None = None
         self._spinner = Spinner("dots", style="cyan")
@@ -35,6 +36,8 @@ class Watch:
 
     def show(self, event: Entry | Delta) -> None:
         if isinstance(event, Delta):
+            if not self._has_spoken:
+                self._has_spoken, self._doing = True, "Thinking"
             if event.kind == "text" and not event.parent:
                 self._hear(event.text)
             return
@@ -56,6 +59,8 @@ class Watch:
     def _activity(self, entry: Entry) -> str:
         """What follows this entry. It is nothing wherever an agent's own approver may want the terminal."""
         match entry:
+            case Requested() if self.embedded and not (self.usage.requests or self._has_spoken):
+                return "Starting the model"
             case Requested():
                 return "Summarising" if entry.parent.endswith("#summary") else "Thinking"
             case Reply(calls=(), parent=""):
