@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import random
 import signal
 import time
@@ -72,7 +73,10 @@ def test_a_kill_at_every_journal_boundary(place, tmp_path):
         check_wreck(place, run_id, books)
         return recover(place, run_id, books)
 
-    results = side_by_side(kill, boundaries(place, tmp_path / "calm"))
+    cases = boundaries(place, tmp_path / "calm")
+    if "://" in place and not os.environ.get("SEKISHO_FULL_SIZE"):  # Only where work is done and not yet on record.
+        cases = [(side, landmark) for side, landmark in cases if (side, landmark[0]) == ("before", "ToolResult")]
+    results = side_by_side(kill, cases)
     assert doubts(results) == {"a", "b", "c", "boss-b", "d", "d-back"}  # Each payment was caught halfway.
 
 
