@@ -46,9 +46,8 @@ class Runner:
         listener: Listener | None = None,
         account: Account | None = None,
     ) -> Result[Any]:
-        _check_start(prompt, thread, run_id, files, self.setup)
+        check_start(prompt, thread, run_id, files, self.setup)
         answer, state_type = self._remember(output_for(self.output if output is None else output), state)
-        given = {} if state is None else states.dump(state, None if isinstance(state, Mapping) else state_type)
         named, known = bool(thread or run_id), run_id and await self.journal.thread_of(run_id)
         if known and thread and known != thread:
             raise JournalError(f"Run {run_id} exists already, in another thread. Choose another id.")
@@ -57,12 +56,9 @@ class Runner:
         async with self.journal.writer(thread) as writer:
             if entries := entries_through(writer.entries, run_id):
                 return await self._go_on(run_id, thread, writer, entries, {}, output, listener, prompt)
-            await self._close_last_run(thread, writer)
             run = Run(run_id, thread, writer, self.setup.observers, listener)
             frame = Frame(run, self.setup, answer, state_type=state_type, account=account)
-            frame.account.check_prices(self.setup.models())
-            states.load(frame.conversation.state | given, state_type)
-            loop.begin(frame, prompt, files, given)
+            await self._begin(frame, writer, prompt, files, state)
             try:
                 return await _drive(frame)
             finally:
@@ -126,21 +122,20 @@ class Runner:
             run.add(decision, run.ledger.calls[decision.call_id].parent)
         return await _drive(frame)
 
-    async def _close_last_run(self, thread: str, writer: Writer) -> None:
-        """A new prompt ends a run left paused or cut short, so that each of its calls has a result."""
-        last = writer.entries[-1] if writer.entries else None
-        if last is None or (type(last) is Finished and not last.parent and last.status in OVER):
-            return
-        started = next(entry for entry in reversed(writer.entries) if type(entry) is Started and not entry.parent)
-        run = Run(started.run_id, thread, writer)
-        run.tools |= self.setup.tools
-        abandon(run, run.ledger.open.values(), MOVED_ON)
-        run.add(Finished("terminated", MOVED_ON))
-        with contextlib.suppress(Halted):
-            await run.save()
-        if run.failure:
-            raise run.failure
-        writer.entries = run.ledger.entries
+    async def _begin(self, frame: Frame, writer: Writer, prompt: str, files: Sequence[File], state: Any) -> None:
+        """Enter the start of a run. All is checked first, so that a mistake leaves the thread as it was."""
+        given = {} if state is None else states.dump(state, None if isinstance(state, Mapping) else frame.state_type)
+        frame.account.check_prices(self.setup.models())
+        states.load(frame.conversation.state | given, frame.state_type)
+        side = frame.conversation
+        if side.started and not (side.finished and side.finished.status in OVER):
+            # A new prompt ends a run left paused or cut short, so that each of its calls has a result.
+            last = Run(side.started.run_id, frame.run.thread, writer, entries=())
+            last.ledger, last.tools = frame.ledger, frame.run.tools
+            abandon(last, last.ledger.open.values(), MOVED_ON)
+            last.add(Finished("terminated", MOVED_ON))
+            await save(last)
+        loop.begin(frame, prompt, files, given)
 
     def _remember(self, answer: Output, state: Any) -> tuple[Output, Any]:
         state_type = self.setup.state_type if state is None or isinstance(state, Mapping) else type(state)
@@ -167,6 +162,14 @@ def entries_through(entries: Sequence[Entry], run_id: str) -> Sequence[Entry]:
     starts = [(n, entry.run_id) for n, entry in enumerate(entries) if type(entry) is Started and not entry.parent]
     ends = [position for position, _ in starts[1:]] + [len(entries)]
     return next((entries[:end] for (_, each), end in zip(starts, ends, strict=False) if each == run_id), ())
+
+
+async def save(run: Run) -> None:
+    """Outside the loop there is nothing to halt, so a failure is raised as it is."""
+    with contextlib.suppress(Halted):
+        await run.save()
+    if run.failure:
+        raise run.failure
 
 
 async def _drive(frame: Frame) -> Result[Any]:
@@ -205,9 +208,7 @@ def _decisions(ledger: Ledger, decisions: Mapping[str, bool]) -> list[Decision]:
     return [Decision(call_id, answer) for call_id, answer in decisions.items() if call_id in waiting]
 
 
-def _check_start(
-    prompt: str, thread: str | None, run_id: str | None, files: Sequence[File], setup: Setup | None = None
-) -> None:
+def check_start(prompt: str, thread: str | None, run_id: str | None, files: Sequence[File], setup: Setup) -> None:
     if not isinstance(prompt, str) or not (prompt.strip() or files):
         raise SekishoError(f"The prompt must be some text, not {prompt!r}.")
     for name, value in {"thread": thread, "run_id": run_id}.items():
@@ -218,7 +219,7 @@ def _check_start(
     for file in files:
         if not isinstance(file, File):
             raise SekishoError(f"files= takes a list of File, as File.read(path) gives, not {file!r}.")
-        if not (file.is_image or (setup and any(tool.language for tool in setup.tools.values()))):
+        if not (file.is_image or any(tool.language for tool in setup.tools.values())):
             raise SekishoError(
                 f"{file.name} is no PNG, JPEG, GIF or WebP image, so only a sandbox can read it. "
                 "Add one to the agent's tools, such as Python()."

@@ -194,3 +194,11 @@ def test_a_tool_can_ask_for_approval_of_what_it_has_found(bank):
     paused = agent.run("Settle.")
     assert (paused.reason, bank.paid) == ("Pay 1?", [])
     assert agent.resume(paused.run_id, approve(paused)).output == "ok" and (bank.looks, bank.paid) == (1, [1])
+
+
+def test_a_prompt_that_cannot_start_leaves_a_paused_run_as_it_was(bank):
+    agent = Agent(ScriptedModel(call("pay", amount=200), "ok"), tools=[bank.pay])
+    paused = agent.run("Pay.", thread="t")
+    with pytest.raises(SekishoError, match="JSON"):
+        agent.run("Never mind.", thread="t", state={"connection": object()})
+    assert agent.resume(paused.run_id, approve(paused)).output == "ok" and bank.paid == [200]

@@ -4,17 +4,16 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from sekisho import loop
 from sekisho.agent import Agent
 from sekisho.errors import JournalError, SekishoError, ToolError
 from sekisho.harness import state as states
 from sekisho.harness.frame import Frame
 from sekisho.harness.ledger import Ledger
 from sekisho.harness.output import output_for
-from sekisho.harness.run import Halted, Run
+from sekisho.harness.run import Run
 from sekisho.journal.base import Writer, busy
 from sekisho.result import Result
-from sekisho.runner import OVER, Listener, Runner, _check_start, entries_through
+from sekisho.runner import OVER, Listener, Runner, check_start, entries_through, save
 from sekisho.transcript import Decision, Entry, File, Finished, Resumed, new_id
 
 # A worker that stops leaves its runs cancelled too, but with no reason, and the next worker goes on with those.
@@ -31,7 +30,7 @@ class Desk(Runner):
         self, prompt: str, state: Any, thread: str | None, run_id: str | None, output: Any, files: Sequence[File]
     ) -> str:
         """Record the start of a run, unless a run with this id and prompt exists."""
-        _check_start(prompt, thread, run_id, files, self.setup)
+        check_start(prompt, thread, run_id, files, self.setup)
         if run_id and (known := await self.journal.thread_of(run_id)):
             first = Ledger(await self.journal.atranscript(run_id)).conversations[""].prompt
             if known != (thread or known) or not first or first.text != prompt:
@@ -40,16 +39,13 @@ class Desk(Runner):
         answer, state_type = self._remember(output_for(self.output if output is None else output), state)
         if state_type is not self.setup.state_type:
             raise SekishoError(f"A worker must know the state's class. Pass {state_type.__name__} as Agent(state=...).")
-        given = {} if state is None else states.dump(state, state_type if type(state) is state_type else None)
         run_id = run_id or new_id(12)
         async with self.journal.writer(thread := thread or run_id) as writer:
             if writer.entries and not _last_stop(writer.entries):  # Its run is waiting for a worker.
                 raise busy(thread)
-            await self._close_last_run(thread, writer)
-            frame = Frame(Run(run_id, thread, writer, self.setup.observers), self.setup, answer, state_type=state_type)
-            states.load(frame.conversation.state | given, state_type)
-            loop.begin(frame, prompt, files, given)
-            await _save(frame.run)
+            run = Run(run_id, thread, writer, self.setup.observers)
+            await self._begin(Frame(run, self.setup, answer, state_type=state_type), writer, prompt, files, state)
+            await save(run)
         return run_id
 
     async def decide(self, run_id: str, call_ids: Sequence[str], kind: str, answer: bool) -> None:
@@ -75,7 +71,7 @@ class Desk(Runner):
         async with self._held(run_id) as run:
             if not ((stop := _last_stop(run.ledger.entries)) and (stop.status in OVER or stop.reason == CANCELLED)):
                 run.add(Finished("cancelled", CANCELLED))
-                await _save(run)
+                await save(run)
             yield
 
     async def advance(self, run_id: str, listener: Listener) -> None:
@@ -102,7 +98,7 @@ class Desk(Runner):
     async def _held(self, run_id: str) -> AsyncIterator[Run]:
         async with self._entries(run_id) as (thread, writer, entries):
             yield (run := Run(run_id, thread, writer, self.setup.observers, None, entries))
-            await _save(run)
+            await save(run)
 
     @contextlib.asynccontextmanager
     async def _entries(self, run_id: str) -> AsyncIterator[tuple[str, Writer, Sequence[Entry]]]:
@@ -127,10 +123,3 @@ def _is_new(ledger: Ledger, call_id: str, kind: str, answer: bool) -> bool:
 
 def _last_stop(entries: Sequence[Entry]) -> Finished | None:
     return last if type(last := entries[-1]) is Finished and not last.parent else None
-
-
-async def _save(run: Run) -> None:
-    with contextlib.suppress(Halted):
-        await run.save()
-    if run.failure:
-        raise run.failure
