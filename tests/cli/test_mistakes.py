@@ -1,7 +1,7 @@
 """Each gives one line that names the cause, and the right exit code."""
 
 import ast
-import importlib
+import importlib.util
 import re
 import shlex
 from pathlib import Path
@@ -92,7 +92,10 @@ def test_each_command_has_help_and_each_flag_is_in_the_manual(sekisho, command):
 
 
 def test_the_command_line_imports_only_public_names():
-    for path in Path(cli.__file__).parent.rglob("*.py"):
+    paths = set(Path(cli.__file__).parent.rglob("*.py"))
+    if not importlib.util.find_spec("temporalio"):  # The worker's imports need it.
+        paths.remove(Path(cli.__file__).with_name("worker.py"))
+    for path in paths:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and re.match(r"sekisho\b(?!\.cli)", node.module):
                 public = {*importlib.import_module(node.module).__all__, "testing", "transcript"}
