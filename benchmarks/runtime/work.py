@@ -6,7 +6,7 @@ MODEL = "gpt-4.1"
 INSTRUCTIONS = "You help the back office. Use the tools."
 ANSWER = "All the records are in order."
 RESULT_BYTES = 500
-# The openai SDK allows 5 s to connect, which a peer's own busy loop can outlast. Retries would slow that peer down.
+# Clients allow seconds to connect, which their own busy loop can outlast. Retries would then be measured too.
 TIMEOUT = 600
 
 _SUBJECTS = ["orders", "refunds", "invoices", "customers", "parcels", "tickets", "rooms", "flights", "staff", "stock"]

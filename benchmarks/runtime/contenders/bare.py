@@ -24,7 +24,7 @@ def build(url: str, job: work.Job):
         for name, each in functions.items()
     ]
     opening = encode({"model": work.MODEL, "tools": tools})[:-1] + b',"messages":['
-    session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+    session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
     headers = {"Content-Type": "application/json", "Authorization": "Bearer none"}
 
     async def ask(prompt: str) -> str:

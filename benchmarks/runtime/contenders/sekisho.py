@@ -44,8 +44,9 @@ def build(url: str, job: work.Job):
     tools = [tool(each, effect="read" if each.__name__.startswith("find") else "write") for each in work.functions(job)]
     for each in tools:
         each.guard(within_limit if job.blocking else guard)
+    adapter = OpenAIResponses if job.responses else OpenAIChat
     # Left to itself, Sekisho trims a history that outgrows the model's window. Here it must send all of it.
-    model = (OpenAIResponses if job.responses else OpenAIChat)(work.MODEL, base_url=url, context_window=10**9)
+    model = adapter(work.MODEL, base_url=url, timeout=work.TIMEOUT, context_window=10**9)
     agent = Agent(
         model,
         instructions=work.INSTRUCTIONS,

@@ -113,7 +113,7 @@ class HostedModel(Model):
         while True:
             key = await self._current_key()
             body, reader = codec.encode(request, on_delta)
-            attempt = Attempt(self._route, reader, self._settings.get("timeout", 600))
+            attempt = Attempt(self._route, reader, self._settings.get("timeout"))
             try:
                 await attempt.send(self._headers(key, body), body)
                 return self._finished(reader.reply(), key)

@@ -22,11 +22,14 @@ from sekisho.models.errors import ModelError, QuotaError, RateLimitError, Unavai
 from sekisho.models.sse import EventStream
 from sekisho.models.wire import loads
 
-CONNECT_SECONDS = 10
+CONNECT_SECONDS, PROGRESS_SECONDS = 10, 600
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 8.0
 MAX_RETRY_AFTER_SECONDS = 120
 MAX_REPLY_BYTES = 128 << 20
 _LARGE_BODY_BYTES = 1 << 20  # Past this, aiohttp wants a file, which it sends in pieces.
+
+_QUICK_TO_CONNECT = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
+_PATIENT = aiohttp.ClientTimeout(total=None)
 
 log = logging.getLogger("sekisho.models")
 
@@ -40,11 +43,7 @@ async def _session() -> aiohttp.ClientSession:
     if loop not in _sessions:
         for closed in [other for other in list(_sessions) if other.is_closed()]:
             _sessions.pop(closed, None)
-        session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
-        )
+        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
         _sessions[loop] = session, (closer := _close_with_loop(loop, session))
         await anext(closer)
     return _sessions[loop][0]
@@ -91,8 +90,10 @@ class Route:
 class Attempt:
     """One request and its answer. `timeout` is the longest that the server may go without making progress."""
 
-    def __init__(self, route: Route, reader: Reader, timeout: float) -> None:
-        self.route, self.reader, self.timeout = route, reader, timeout
+    def __init__(self, route: Route, reader: Reader, timeout: float | None) -> None:
+        self.route, self.reader, self.timeout = route, reader, PROGRESS_SECONDS if timeout is None else timeout
+        # A given timeout covers connecting too: thousands of runs starting at once can hold the loop up for longer.
+        self._connecting = _QUICK_TO_CONNECT if timeout is None else _PATIENT
         self.headers: Mapping[str, str] = {}
 
     async def send(self, headers: dict[str, str], body: bytes) -> None:
@@ -107,6 +108,7 @@ class Attempt:
                     headers=headers,
                     proxy=route.proxy,
                     ssl=route.ssl,
+                    timeout=self._connecting,
                     allow_redirects=False,  # The key would follow.
                 ) as response,
             ):
