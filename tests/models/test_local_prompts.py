@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sekisho import Agent, tool
+from sekisho import Agent, Budget, tool
 from sekisho.models import Local, ModelError
 from sekisho.models.local import engine, weights
 from sekisho.sandbox import Python
@@ -86,6 +86,13 @@ def test_an_empty_list_of_calls_still_ends_in_an_answer(scripted):
     reply = model.complete(HELLO, tools=[LOOKUP])
     assert (reply.text, reply.calls, reply.usage.input_tokens) == ("Hello.", (), 20)
     assert "lookup" not in prompts[1]
+
+
+def test_under_a_token_budget_that_answer_is_a_step_of_its_own(scripted):
+    model, prompts = scripted(templates.PLAIN, "<tool_call>[]</tool_call>", "Hello.")
+    result = Agent(model, tools=[lookup], budget=Budget(tokens=10_000)).run("Hi.")
+    assert (result.output, result.usage.requests) == ("Hello.", 2)
+    assert "Answer in plain words" in prompts[1]
 
 
 def test_an_unreadable_call_is_malformed(scripted):

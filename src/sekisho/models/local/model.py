@@ -72,9 +72,10 @@ class Local(Model):
         reply = await self._attempt(loaded, request, on_delta)
         if request.tools and reply.stop == "done" and not reply.calls and not reply.text:
             # An empty list of calls says that no tool fits. The question is still owed an answer.
+            if request.max_tokens:  # A budget has reserved one reading of the prompt. The loop asks for another.
+                return reply.replace(stop="malformed", error="The list of calls is empty. Answer in plain words.")
             spent = reply.usage
-            left = request.max_tokens and max(1, request.max_tokens - spent.output_tokens)
-            reply = await self._attempt(loaded, request.replace(tools=(), max_tokens=left), on_delta)
+            reply = await self._attempt(loaded, request.replace(tools=()), on_delta)
             reply = reply.replace(usage=(spent + reply.usage).replace(requests=1))
         return reply
 
