@@ -101,7 +101,7 @@ async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 
         def report() -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                loop.call_soon_threadsafe(lambda: done.done() or done.set_result(outcome))
+                loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(outcome))
 
         return report
 
@@ -114,9 +114,9 @@ async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 
 def is_async(function: Callable[..., Any]) -> bool:
     code = getattr(function, "__code__", None)  # The common case, at a tenth of what `inspect` costs.
-    return bool(type(code) is types.CodeType and code.co_flags & inspect.CO_COROUTINE) or inspect.iscoroutinefunction(
-        function
-    )
+    if type(code) is types.CodeType and code.co_flags & inspect.CO_COROUTINE:
+        return True
+    return inspect.iscoroutinefunction(function)
 
 
 async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

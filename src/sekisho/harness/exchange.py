@@ -52,16 +52,19 @@ def _forward(run: Run, scope: str, delta: Delta) -> None:
 
 
 async def _reserve(frame: Frame, model: Model, request: Request, requested: Requested, side: Conversation) -> Usage:
+    def whole() -> int:
+        return sizes.bound((*request.messages, *sizes.fixed_parts(request))) + sizes.PREAMBLE_BOUND
+
     def input_bound() -> int:
-        whole = sizes.bound((*request.messages, *sizes.fixed_parts(request))) + sizes.PREAMBLE_BOUND
         before, counted = side.requested, side.answered_with
         if not (before and counted and counted.input_tokens and before.model == model.name):
-            return whole
+            return whole()
         if requested.instructions is not None or requested.tools is not None:
-            return whole
+            return whole()
         # The provider has counted the part that is sent again, which is far closer than counting bytes.
         new = (*request.messages[requested.keep :], *request.notes, request.output or "")
-        return min(whole, counted.input_tokens + sizes.bound(new))
+        bound = counted.input_tokens + sizes.bound(new)
+        return bound if requested.keep == len(side.sent) else min(bound, whole())
 
     try:
         return await frame.account.reserve(model, input_bound)

@@ -84,7 +84,8 @@ class Route:
         self.ssl: ssl.SSLContext | bool = True
         if self.url.scheme == "https":
             bundles = map(os.environ.get, ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
-            self.ssl = _trusting(next(filter(None, bundles), None), os.environ.get("SSL_CERT_DIR") or None)
+            trusted = next(filter(None, bundles), None), os.environ.get("SSL_CERT_DIR") or None
+            self.ssl = _trusting(*trusted) if any(trusted) else True  # aiohttp has loaded the system's already.
 
 
 class Attempt:

@@ -67,9 +67,12 @@ def request_body(fields: dict[str, Any], **arrays: list[bytes]) -> bytes:
     """A JSON object of `fields`, and of arrays whose items are already encoded. Empty arrays are left out."""
     parts = [dumps(fields)[:-1]]
     for name, items in arrays.items():
-        if items:
-            parts += b',"%b":[' % name.encode(), b",".join(items), b"]"
-    return b"".join([*parts, b"}"])
+        if items:  # The brackets go onto the first and last item, so that a long history is copied only once.
+            parts += items
+            parts[-len(items)] = b'"%b":[%b' % (name.encode(), items[0])
+            parts[-1] += b"]"
+    parts[-1] += b"}"
+    return b",".join(parts)
 
 
 def digest(data: bytes) -> int:
