@@ -90,7 +90,7 @@ def is_public(thing):
 
 
 def formatted(source):
-    command = [sys.executable, "-m", "ruff", "format", "--isolated", "--line-length=110", "--stdin-filename=api.pyi"]
+    command = [sys.executable, "-m", "ruff", "format", "--isolated", "--line-length=120", "--stdin-filename=api.pyi"]
     return subprocess.check_output(command, input=source, encoding="utf-8")
 
 

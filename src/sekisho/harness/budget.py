@@ -18,14 +18,11 @@ class _Unchosen(int):
     """A limit that nobody asked for."""
 
 
-_DEFAULT_STEPS = _Unchosen(100)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     """The most that a run may spend, with its sub-agents. A step is one model call. None means no limit."""
 
-    steps: int | None = _DEFAULT_STEPS
+    steps: int | None = _Unchosen(100)
     tokens: int | None = None
     usd: float | None = None
     seconds: float | None = None
