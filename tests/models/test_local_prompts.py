@@ -81,6 +81,12 @@ def test_code_is_written_as_code_and_its_error_comes_back(scripted):
     assert "1234" in prompts[2]
 
 
+def test_a_chart_is_reported_as_a_file_and_not_as_something_missed(scripted):
+    model, prompts = scripted(templates.PLAIN, "```python\nopen('chart.png', 'w').write('x')\n```", "Done.")
+    Agent(model, tools=[Python()]).run("Draw.")
+    assert "Files written: chart.png" in prompts[1] and "cannot see" not in prompts[1]
+
+
 def test_an_empty_list_of_calls_still_ends_in_an_answer(scripted):
     model, prompts = scripted(templates.PLAIN, "<tool_call>[]</tool_call>", "Hello.")
     reply = model.complete(HELLO, tools=[LOOKUP])

@@ -96,9 +96,9 @@ def _reply(reply: Reply, offer: Offer, native: bool) -> Turn:
 
 
 def _result(result: ToolResult, offer: Offer, native: bool) -> Turn:
+    if _is_fenced(result, offer):  # Told that it cannot see its chart, a small model draws it again and again.
+        return _user((CRASHED if result.status == "error" else RAN).format(text=result.text))
     text, ok = result.text + _unseen(result.files), result.status == "ok"
-    if _is_fenced(result, offer):
-        return _user((CRASHED if result.status == "error" else RAN).format(text=text))
     if native:
         return {"role": "tool", "tool_call_id": result.call_id, "name": result.name, "content": text}
     return _user((RETURNED if ok else FAILED).format(name=result.name, text=text))
