@@ -165,6 +165,7 @@ def test_hostile_text_stays_text_everywhere(show):
     tab = show(agent.run(text, run_id=HOSTILE).transcript, width=400)
     tab.click("#fold")
     tab.press(".plot", "End")
+    tab.dispatch_event(".plot", "pointerleave")  # As a scroll can cause at any moment.
     spelled = HOSTILE + r"\x1b[2J\u202egnp.exe\x00"
     for place in ("h1", ".ending", ".tree b", ".reason", ".readout", "#call1 pre", "#call2 pre", "#step1", ".ruling"):
         assert spelled in tab.locator(place).first.text_content(), place

@@ -86,6 +86,7 @@ function watch(plot) {
   const resting = fields.map((field) => field.textContent);
   const show = (values) => fields.forEach((field, n) => (field.textContent = values[n]));
   let chosen = 0;
+  let byKeys = false; // Scrolling can move the chart from under a resting pointer, which must not undo a key's choice.
 
   function choose(number) {
     const step = document.getElementById(`step${number}`);
@@ -100,12 +101,13 @@ function watch(plot) {
   }
 
   function point(event) {
+    byKeys = false;
     const box = plot.getBoundingClientRect();
     choose(Math.floor(((event.clientX - box.left) / box.width) * slots) + 1);
   }
 
   plot.addEventListener("pointermove", point);
-  plot.addEventListener("pointerleave", () => choose(0));
+  plot.addEventListener("pointerleave", () => byKeys || choose(0));
   plot.addEventListener("click", (event) => {
     point(event);
     if (chosen) go(`step${chosen}`);
@@ -115,6 +117,7 @@ function watch(plot) {
     if (next !== undefined) choose(Math.min(Math.max(next, 1), count));
     else if (event.key === "Enter" && chosen) go(`step${chosen}`);
     else return;
+    byKeys = true;
     event.preventDefault();
   });
 }
