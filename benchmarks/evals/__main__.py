@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import functools
 import json
 import os
 import re
@@ -16,7 +15,6 @@ from benchmarks.evals.evaluation import SAMPLE, Evaluation, Results, Row
 from benchmarks.evals.gsm_hard import GSM_HARD
 from benchmarks.evals.report import table
 from benchmarks.evals.rules import SHOP_RULES
-from benchmarks.evals.served import Served
 from sekisho import SekishoError
 from sekisho.models import Model, resolve
 from sekisho.models.local import Local
@@ -28,7 +26,6 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.evals", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(EVALUATIONS)} (default: all)")
     parser.add_argument("--model", default="local", help="a model string, as for Agent (default: local)")
-    parser.add_argument("--llama", metavar="URL", help="a llama.cpp server that decodes for the embedded model")
     parser.add_argument("--data", type=Path, default=os.environ.get("SEKISHO_DATA"), help="default: $SEKISHO_DATA")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"), help="where results are kept")
     parser.add_argument("--said", type=argparse.FileType("a"), help="a file to append every reply and tool result to")
@@ -47,18 +44,17 @@ def arguments() -> argparse.Namespace:
     return options
 
 
-def models(options: argparse.Namespace, evaluation: Evaluation) -> dict[str, Model]:
+def models(name: str, evaluation: Evaluation) -> dict[str, Model]:
     """The model for each arm. A hosted model has no grammar to turn off."""
-    model = resolve(options.model)
+    model = resolve(name)
     if not isinstance(model, Local):
         return dict.fromkeys(evaluation.arms, model)
-    make = functools.partial(Served, options.llama) if options.llama else Local
     limit = evaluation.reply_tokens
-    return {arm: make(model.name, max_tokens=limit, grammar=arm != WITHOUT_GRAMMAR) for arm in evaluation.arms}
+    return {arm: Local(model.name, max_tokens=limit, grammar=arm != WITHOUT_GRAMMAR) for arm in evaluation.arms}
 
 
 async def run(evaluation: Evaluation, results: Results, options: argparse.Namespace) -> None:
-    rows, model = evaluation.sample(options.data, options.dev)[: options.rows], models(options, evaluation)
+    rows, model = evaluation.sample(options.data, options.dev)[: options.rows], models(options.model, evaluation)
     waiting, suspensions = iter(rows), 0
 
     def resumed(*_: object) -> None:
@@ -91,7 +87,7 @@ async def run(evaluation: Evaluation, results: Results, options: argparse.Namesp
 
 def main() -> None:
     options = arguments()
-    folder = options.out / re.sub(r"[^\w.-]", "_", options.model + ("-llama.cpp" if options.llama else ""))
+    folder = options.out / re.sub(r"[^\w.-]", "_", options.model)
     for evaluation in (EVALUATIONS[name] for name in options.names):
         results = Results(folder / f"{evaluation.name}{'.dev' if options.dev else ''}.jsonl")
         if not options.report:
