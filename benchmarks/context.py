@@ -16,7 +16,7 @@ from pathlib import Path
 from aiohttp import web
 from tokenizers import Tokenizer
 
-from benchmarks.evals.bfcl import _tool
+from benchmarks.evals.bfcl import tool_from
 from benchmarks.evals.evaluation import read_lines
 from sekisho import Agent, Budget, Tool, tool
 from sekisho.context import Mask, Summarize, ToolSearch, Window
@@ -118,7 +118,7 @@ async def recall(data):
     answers = {row["id"]: row["ground_truth"][0] for row in read_lines(data / "bfcl" / "multiple.answers.jsonl")}
     functions = {function["name"]: function for row in rows for function in row["function"]}
     # With "_" for the dots that providers refuse, two pairs of names would become one.
-    tools = [_tool(function | {"name": name.replace(".", "-")}) for name, function in functions.items()]
+    tools = [tool_from(function | {"name": name.replace(".", "-")}) for name, function in functions.items()]
     hits = 0
     for row in rows:
         _, after = await after_search(tools, row["question"][0][0]["content"])

@@ -24,7 +24,7 @@ def rows(category: str, data: Path) -> list[Row]:
 
 
 async def trial(model: Model, row: Row, arm: str) -> Outcome:
-    agent = Agent(model, tools=[_tool(function) for function in row["function"]], budget=Budget(steps=1))
+    agent = Agent(model, tools=[tool_from(function) for function in row["function"]], budget=Budget(steps=1))
     result = await agent.arun(row["question"][0][0]["content"])
     (reply,) = replies(result)
     refused = any(isinstance(entry, ToolResult) and entry.status == "error" for entry in result.transcript)
@@ -71,7 +71,7 @@ def _plain(text: str) -> str:
     return re.sub(r"[-_*^,./ ]", "", text).lower().replace("'", '"')
 
 
-def _tool(function: dict[str, Any]) -> Tool:
+def tool_from(function: dict[str, Any]) -> Tool:
     return Tool.from_schema(
         name=_name(function["name"]),
         summary=function["description"],
