@@ -22,7 +22,7 @@ from sekisho.harness.offer import open_step
 from sekisho.harness.results import abandon
 from sekisho.harness.run import Halted, Paused
 from sekisho.models.errors import ContextLengthError
-from sekisho.tools.content import valid_text
+from sekisho.text import valid_text
 from sekisho.tools.contract import in_run
 from sekisho.transcript import Call, File, Finished, Reply, Started, User
 

@@ -11,7 +11,7 @@ from typing import Any
 from sekisho.context.view import View, inside
 from sekisho.harness.frame import Frame
 from sekisho.harness.offer import offered
-from sekisho.tools.content import clip
+from sekisho.text import clip
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Tool, tool
 from sekisho.transcript import ToolResult

@@ -11,7 +11,7 @@ from sekisho.harness.exchange import exchange
 from sekisho.harness.frame import Frame
 from sekisho.harness.run import log
 from sekisho.models import Model, ModelError, Request, resolve
-from sekisho.tools.content import clip
+from sekisho.text import clip
 from sekisho.tools.context import Context
 from sekisho.transcript import Feedback, Message, Reply, Summary, ToolResult, User
 

@@ -7,7 +7,7 @@ from sekisho.context.view import View, inside, message_tokens
 from sekisho.errors import DefinitionError
 from sekisho.harness import sizes
 from sekisho.harness.frame import Frame
-from sekisho.tools.content import clip
+from sekisho.text import clip
 from sekisho.tools.context import Context
 from sekisho.transcript import Message, Reply, ToolResult
 

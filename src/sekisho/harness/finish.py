@@ -9,7 +9,8 @@ from sekisho.harness.frame import Frame
 from sekisho.harness.offer import first_tool_due
 from sekisho.harness.rules import Ruling, pass_through, record_changes, state_changes
 from sekisho.harness.run import Halted
-from sekisho.tools.content import clip, restore
+from sekisho.text import clip
+from sekisho.tools.content import restore
 from sekisho.transcript import Feedback, Finished, Reply
 
 MAX_SAME_FAILURES = 4

@@ -11,7 +11,7 @@ from sekisho.harness.ledger import CallState
 from sekisho.harness.offer import offered, unmet_term
 from sekisho.harness.rules import RuleContext, Ruling, consult, record_changes
 from sekisho.harness.state import StateError
-from sekisho.tools.content import clip
+from sekisho.text import clip
 from sekisho.tools.contract import Tool
 from sekisho.transcript import Call, Verdict
 

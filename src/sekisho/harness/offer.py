@@ -3,7 +3,7 @@
 from sekisho.harness.frame import Frame
 from sekisho.harness.rules import Ruling, pass_through, record_changes, state_changes
 from sekisho.harness.run import Halted
-from sekisho.tools.content import valid_text
+from sekisho.text import valid_text
 from sekisho.tools.contract import Tool
 from sekisho.transcript import Revised
 

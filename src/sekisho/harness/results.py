@@ -8,7 +8,8 @@ from sekisho.harness.judge import Case
 from sekisho.harness.ledger import CallState
 from sekisho.harness.rules import Ruling, pass_through, record_changes, state_changes
 from sekisho.harness.run import Run, log
-from sekisho.tools.content import render, valid_text, with_text
+from sekisho.text import valid_text
+from sekisho.tools.content import render, with_text
 from sekisho.transcript import Call, Finished, Label, Pending, ToolResult, Verdict
 
 CONFIRMED = "This was interrupted, and has since been confirmed to have taken effect. Its result is not known."

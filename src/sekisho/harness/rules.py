@@ -10,7 +10,8 @@ from sekisho.errors import DefinitionError, ToolError
 from sekisho.harness import state
 from sekisho.harness.frame import Frame, Hook, Site
 from sekisho.harness.run import Interrupt, log
-from sekisho.tools.content import restore, valid_text
+from sekisho.text import valid_text
+from sekisho.tools.content import restore
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Tool, ToolLike
 from sekisho.transcript import Call, Disabled, Entry, Label, StateChange, Usage, Verdict

@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from sekisho.harness.hooks import Harness
-from sekisho.tools.content import clip
+from sekisho.text import clip
 from sekisho.tools.context import Context
 
 

@@ -23,7 +23,8 @@ from sekisho.harness.verify import VerifyCommand
 from sekisho.journal import open_journal
 from sekisho.models import ContentFilterError, ContextLengthError
 from sekisho.testing.recording import Recording, ending_text, request_text, result_text, runs_text
-from sekisho.tools.content import clip, render, restore
+from sekisho.text import clip
+from sekisho.tools.content import render, restore
 from sekisho.transcript import (
     Called,
     Decision,

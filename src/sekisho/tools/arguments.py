@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 from sekisho.errors import DefinitionError, ToolError
-from sekisho.tools.content import clip
+from sekisho.text import clip
 
 MAX_PROBLEMS = 10
 

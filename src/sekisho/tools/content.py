@@ -8,6 +8,7 @@ import msgspec
 import pydantic_core
 from pydantic import TypeAdapter
 
+from sekisho.text import clip, valid_text
 from sekisho.transcript import File, Record, ToolResult
 
 MAX_KEPT_CHARS = 10_000_000
@@ -65,20 +66,6 @@ def restore(result: ToolResult, returns: Any = Any) -> Any:
             adapter = _adapter(returns)
             return adapter.validate_json(text, strict=True) if result.is_json else adapter.validate_strings(text)
     return msgspec.json.decode(text) if result.is_json else text
-
-
-def clip(text: str, max_chars: int) -> str:
-    """Keep the start and the end, where errors and totals tend to be."""
-    if len(text) <= max_chars:
-        return text
-    marker = f"\n[... cut: the whole has {len(text):,} characters ...]\n"
-    room = max(max_chars - len(marker), 0)
-    return text[: room - room // 4] + marker + text[len(text) - room // 4 :]
-
-
-def valid_text(text: str) -> str:
-    """Without the lone surrogates that file names and terminals can bring, which JSON cannot carry."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 _adapter = functools.lru_cache(maxsize=512)(TypeAdapter[Any])
