@@ -5,7 +5,6 @@ import atexit
 import contextlib
 import contextvars
 import inspect
-import os
 import queue
 import threading
 import time
@@ -13,6 +12,8 @@ import types
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
+
+from sekisho import forks
 
 T = TypeVar("T")
 E = TypeVar("E")
@@ -28,9 +29,6 @@ class _Threads:
     """
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], Callable[[], None]]] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
 
@@ -58,32 +56,40 @@ class _Background:
     """The event loop behind every blocking call. It lives on, so that connections are reused."""
 
     def __init__(self) -> None:
-        self.reset()
+        self.loop = new_loop()
+        self.thread = threading.Thread(target=self.loop.run_forever, name="sekisho-loop", daemon=True)
+        self.thread.start()
+        atexit.register(forks.in_this_process(self._close))
 
-    def reset(self) -> None:
-        self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self.thread: threading.Thread | None = None
-
-    def loop(self) -> asyncio.AbstractEventLoop:
-        with self._lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                self.thread = threading.Thread(target=self._loop.run_forever, name="sekisho-loop", daemon=True)
-                self.thread.start()
-            return self._loop
-
-    def close(self) -> None:
-        if self._loop is not None:
-            with contextlib.suppress(TimeoutError):
-                asyncio.run_coroutine_threadsafe(self._loop.shutdown_asyncgens(), self._loop).result(2)
+    def _close(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(self.loop.shutdown_asyncgens(), self.loop).result(2)
 
 
-_threads, _background = _Threads(), _Background()
-atexit.register(_background.close)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_threads.reset)
-    os.register_at_fork(after_in_child=_background.reset)
+_threads, _background = forks.PerProcess(_Threads), forks.PerProcess(_Background)
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    """A loop that a forked child cannot disturb.
+
+    Both would share one epoll, so a connection that the child closed would be taken off the parent's watch too.
+    """
+    loop = asyncio.new_event_loop()
+    if hasattr(selector := _selector(loop), "fileno"):
+        forks.close_on_fork(selector)
+    return loop
+
+
+def disconnect_all(loop: asyncio.AbstractEventLoop) -> None:
+    """In a forked child, let go of all that an inherited loop watches."""
+    if selector := _selector(loop):
+        for descriptor in selector.get_map() or ():
+            forks.disconnect(descriptor)
+
+
+def _selector(loop: asyncio.AbstractEventLoop) -> Any:
+    """asyncio has no public way to it. Other loops, such as uvloop, have none."""
+    return getattr(loop, "_selector", None)
 
 
 async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -105,7 +111,7 @@ async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 
         return report
 
-    _threads.submit(job)
+    _threads.get().submit(job)
     value, error = await done
     if error is not None:
         raise error
@@ -158,10 +164,11 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
 
     Ctrl-C cancels the coroutine and waits for it to clean up; a second Ctrl-C stops the wait.
     """
-    if threading.current_thread() is _background.thread:
+    background = _background.get()
+    if threading.current_thread() is background.thread:
         with ThreadPoolExecutor(1) as pool:  # The background loop cannot wait for itself.
             return pool.submit(contextvars.copy_context().run, asyncio.run, coroutine).result()
-    loop = _background.loop()
+    loop = background.loop
     ended: Future[asyncio.Task[T]] = Future()
     tasks: list[asyncio.Task[T]] = []
 

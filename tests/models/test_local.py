@@ -15,7 +15,9 @@ from pydantic import BaseModel
 from sekisho import Agent, SekishoError
 from sekisho.models import ContextLengthError, Local, ModelError, Request
 from sekisho.transcript import Call, Reply, ToolResult, ToolSpec, User
+from tests.forking import has_ended, running
 from tests.models.templates import TAGGED
+from tests.sandbox.conftest import eventually
 
 pytest.importorskip("mistralrs", reason="the extra 'local' is not installed")
 
@@ -183,6 +185,26 @@ def test_the_quantised_form_is_made_once_and_needs_no_hub(model, tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", program], env=offline, capture_output=True, text=True, check=True)
     assert "Paris" in done.stdout and not done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the engine through /proc")
+def test_a_forked_child_has_its_own_engine_and_does_not_keep_a_killed_parents_alive(model):
+    program = """
+        from sekisho.models import Local
+        from tests.sandbox.conftest import family
+        agent = Agent(Local(sys.argv[1], quantization="Q8_0", max_tokens=2))
+        agent.run("Hi.")
+        before = family()
+        in_child(lambda: agent.run("Hi."))
+        assert agent.run("Hi.").usage.output_tokens and family() == before
+        print(*before, flush=True)
+        leave_a_child()
+        time.sleep(60)
+    """
+    with running(program, SMALL) as host:
+        engine, _ = int(host.stdout.readline()), host.stdout.readline()
+        host.kill()
+        eventually(lambda: has_ended(engine))
 
 
 async def test_a_folder_is_prompted_with_its_own_tool_template(original, tmp_path):

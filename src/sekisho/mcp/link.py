@@ -17,7 +17,8 @@ import anyio
 import httpx2
 import mcp
 
-from sekisho import SekishoError, ToolError
+from sekisho import SekishoError, ToolError, forks
+from sekisho.concurrency import disconnect_all, new_loop
 from sekisho.mcp.transports import RefusedError, Transport
 
 T = TypeVar("T")
@@ -39,10 +40,10 @@ class Link:
         self._client: asyncio.Future[mcp.Client] | None = None
         self._handshake: anyio.CancelScope | None = None
         self._holders: set[asyncio.Task[None]] = set()
-        self._loop, self._closing, self._dead = asyncio.new_event_loop(), asyncio.Event(), asyncio.Event()
+        self._loop, self._closing, self._dead = new_loop(), asyncio.Event(), asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="sekisho-mcp", daemon=True)
         self._thread.start()
-        atexit.register(self.close)
+        self._at_exit = atexit.register(forks.in_this_process(self.close))
 
     def _serve(self) -> None:
         async def until_closed() -> None:
@@ -60,9 +61,13 @@ class Link:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def close(self) -> None:
-        atexit.unregister(self.close)
+        atexit.unregister(self._at_exit)
         self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
+
+    def disown(self) -> None:
+        """In a forked child, which would otherwise keep the server's input open after the parent had gone."""
+        disconnect_all(self._loop)
 
     async def list_tools(self) -> list[mcp.types.Tool]:
         client = await self._connected()

@@ -1,6 +1,7 @@
 """Giving a server's tools their names and contracts."""
 
 import asyncio
+import functools
 import hashlib
 import os
 import re
@@ -10,7 +11,7 @@ from typing import Any, Self
 
 import mcp
 
-from sekisho import Content, DefinitionError, Tool, ToolError
+from sekisho import Content, DefinitionError, Tool, ToolError, forks
 from sekisho.mcp import transports
 from sekisho.mcp.link import Link, log
 from sekisho.mcp.results import carried_over
@@ -60,9 +61,9 @@ class Server:
         self._label, self._transport = (
             transports.http(source, headers or {}) if isinstance(source, str) else transports.stdio(source, env, cwd)
         )
-        self._link: Link | None = None
+        self._link: forks.PerProcess[Link] | None = None
         self._tools: dict[str, Tool] | None = None
-        self._lock = threading.Lock()
+        self._lock = forks.PerProcess(threading.Lock)
 
     @property
     def tools(self) -> list[Tool]:
@@ -76,8 +77,10 @@ class Server:
 
     def connect(self) -> Self:
         """Start or reach the server, and import its tools. It stays open until `close`, or the program's end."""
-        with self._lock:
-            link = self._link = self._link or Link(self._label, self._transport, self._timeout)
+        with self._lock.get():
+            new_link = functools.partial(Link, self._label, self._transport, self._timeout)
+            self._link = self._link or forks.PerProcess(new_link, Link.disown)
+            link = self._link.get()
         try:
             listed = link.submit(link.list_tools()).result()
             self._tools = self._import(listed) if self._tools is None else self._tools
@@ -88,10 +91,10 @@ class Server:
 
     def close(self) -> None:
         """End the connection, and the server's process if it was started here."""
-        with self._lock:
+        with self._lock.get():
             link, self._link = self._link, None
         if link:
-            link.close()
+            link.get().close()
 
     def __enter__(self) -> Self:
         return self.connect()
@@ -129,7 +132,7 @@ class Server:
 
     def _tool(self, listed: mcp.types.Tool, name: str) -> Tool:
         async def call(**arguments: Any) -> str | Content:
-            if not (link := self._link):
+            if not (link := self._link and self._link.get()):
                 raise ToolError(f"{self._label} is closed, so the call was not made.")
             return carried_over(await asyncio.wrap_future(link.submit(link.call(listed.name, arguments))))
 

@@ -8,6 +8,7 @@ import io
 import logging
 import os
 import random
+import socket
 import ssl
 import time
 import urllib.request
@@ -17,6 +18,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from sekisho import forks
 from sekisho.models.codec import Reader
 from sekisho.models.errors import ModelError, QuotaError, RateLimitError, UnavailableError, error_from
 from sekisho.models.sse import EventStream
@@ -34,19 +36,26 @@ _PATIENT = aiohttp.ClientTimeout(total=None)
 log = logging.getLogger("sekisho.models")
 
 _Closer = AsyncGenerator[None, None]
-_sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, _Closer]] = {}
+_Sessions = dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, _Closer]]
+_sessions = forks.PerProcess[_Sessions](dict)
 
 
 async def _session() -> aiohttp.ClientSession:
     """The running loop's session, which every model shares."""
-    loop = asyncio.get_running_loop()
-    if loop not in _sessions:
-        for closed in [other for other in list(_sessions) if other.is_closed()]:
-            _sessions.pop(closed, None)
-        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
-        _sessions[loop] = session, (closer := _close_with_loop(loop, session))
+    loop, sessions = asyncio.get_running_loop(), _sessions.get()
+    if loop not in sessions:
+        for closed in [other for other in list(sessions) if other.is_closed()]:
+            sessions.pop(closed, None)
+        connector = aiohttp.TCPConnector(limit=0, socket_factory=_socket)
+        session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        sessions[loop] = session, (closer := _close_with_loop(loop, session))
         await anext(closer)
-    return _sessions[loop][0]
+    return sessions[loop][0]
+
+
+def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    with forks.postponed():
+        return forks.close_on_fork(socket.socket(*address[:3]))
 
 
 async def _close_with_loop(loop: asyncio.AbstractEventLoop, session: aiohttp.ClientSession) -> _Closer:
@@ -54,8 +63,8 @@ async def _close_with_loop(loop: asyncio.AbstractEventLoop, session: aiohttp.Cli
     try:
         yield
     finally:
-        _sessions.pop(loop, None)
-        await session.close()
+        if _sessions.get().pop(loop, None):  # A forked child does not find its parent's.
+            await session.close()
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from sekisho import forks
 from sekisho.concurrency import events_of, in_thread
 from sekisho.sandbox.job import TICK, Files, Job, Runner, Stopped, ToolCall, is_relative, new_job, read_files
 from sekisho.sandbox.pool import Pool, default_size
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from sekisho.tools import Tool
 
 Answer = Callable[[ToolCall], Awaitable[dict[str, Any]]]
+
+FORKED = "This ran in a new sandbox: earlier variables and temporary files stayed with the process that forked."
 
 
 class Engine(ABC):
@@ -36,7 +39,7 @@ class Engine(ABC):
 
     def __init__(self, files: Files = ()) -> None:
         self._files = read_files(files)
-        self._pools: list[Pool] = []
+        self._pools: list[forks.PerProcess[Pool]] = []
 
     @abstractmethod
     def _runner(self) -> Runner:
@@ -78,25 +81,35 @@ class Engine(ABC):
         """
         from sekisho.sandbox.tool import build
 
-        self._pools.append(pool := Pool(default_size() if max_sessions is None else max_sessions, idle_seconds))
+        size = default_size() if max_sessions is None else max_sessions
+        if size < 1 or idle_seconds <= 0:
+            raise ValueError("max_sessions and idle_seconds must be above zero.")
+        self._pools.append(pool := forks.PerProcess(lambda: Pool(size, idle_seconds)))
         return build(self, pool, name, summary or self._summary, contract)
 
     def close(self) -> None:
         """End the sessions that this engine keeps as a tool. It can still be used afterwards."""
         for pool in self._pools:
-            pool.close()
+            pool.get().close()
+
+
+class _Sandbox:
+    """What a session has in one process. `files` go in with the first program."""
+
+    def __init__(self, runner: Runner, files: tuple[File, ...]) -> None:
+        self.runner, self.files = runner, files
+        self.turn = threading.Lock()
+        self.job: Job | None = None
+        self.used = False
+        self.release = weakref.finalize(self, forks.in_this_process(runner.close))
 
 
 class Session:
     """Executions that share an interpreter and a workspace. They run one at a time."""
 
     def __init__(self, engine: Engine) -> None:
-        self._runner = engine._runner()
-        self._unsent = engine._files
-        self._turn = threading.Lock()
-        self._job: Job | None = None
-        self._closed = False
-        self._release = weakref.finalize(self, self._runner.close)
+        self._sandbox = forks.PerProcess(lambda: _Sandbox(engine._runner(), engine._files))
+        self._closed = self._used = False
 
     def execute(self, code: str, inputs: Mapping[str, Any] | None = None, *, files: Files = ()) -> Execution:
         """Run a program that sees what earlier ones left."""
@@ -107,21 +120,23 @@ class Session:
         return await self._arun(new_job(code, inputs, files))
 
     def _run(self, job: Job) -> Execution:
-        while not self._turn.acquire(timeout=TICK):
+        sandbox = self._sandbox.get()
+        while not sandbox.turn.acquire(timeout=TICK):
             job.check()
         try:
-            self._job = job
+            sandbox.job = job
             if self._closed:
                 raise Stopped
-            job.files = self._unsent + job.files
-            execution = self._runner.run(job)
-            self._unsent = ()
-            return execution
+            inherited = self._used and not sandbox.used
+            job.files = (() if sandbox.used else sandbox.files) + job.files
+            execution = sandbox.runner.run(job)
+            self._used = sandbox.used = True
+            return execution.replace(notes=(FORKED, *execution.notes)) if inherited else execution
         except Stopped:
             raise SandboxError("The session is closed. Open another with engine.session().") from None
         finally:
-            self._job = None
-            self._turn.release()
+            sandbox.job = None
+            sandbox.turn.release()
 
     async def _arun(self, job: Job, answer: Answer | None = None) -> Execution:
         """Run the job in a thread, while this task serves its tool calls: what they raise is raised here."""
@@ -155,10 +170,11 @@ class Session:
     def close(self) -> None:
         """Stop what runs, and remove the session's processes and temporary files."""
         self._closed = True
-        if job := self._job:
+        sandbox = self._sandbox.get()
+        if job := sandbox.job:
             job.stop.set()
-        with self._turn:
-            self._release()
+        with sandbox.turn:
+            sandbox.release()
 
     def __enter__(self) -> Self:
         return self

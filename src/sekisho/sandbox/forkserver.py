@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import errno
+import io
 import json
 import os
 import select
@@ -14,6 +15,7 @@ import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sekisho import forks
 from sekisho.sandbox.child.plan import Profile
 from sekisho.sandbox.records import SandboxError
 
@@ -87,12 +89,10 @@ class Lines:
 class ForkServer:
     def __init__(self, flavour: str) -> None:
         self._flavour = flavour
-        self.forget()
-
-    def forget(self) -> None:
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket, Abilities] | None = None
         self._spare: Lines | None = None
+        atexit.register(forks.in_this_process(self.stop))
 
     def abilities(self) -> Abilities:
         with self._lock:
@@ -121,11 +121,12 @@ class ForkServer:
         return self._running[1:]
 
     def _start(self) -> tuple["subprocess.Popen[bytes]", socket.socket, Abilities]:
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
         loader = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+        with forks.postponed():
+            ours, theirs = map(forks.close_on_fork, socket.socketpair(type=socket.SOCK_SEQPACKET))
+        theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
         with theirs:
-            process = subprocess.Popen(
+            process = forks.popen(
                 command("server", str(theirs.fileno()), self._flavour, *user_site()),
                 env=PYTHON_ENV | loader | {"PATH": os.defpath, "MPLCONFIGDIR": str(cache("matplotlib"))},
                 cwd="/",
@@ -158,18 +159,14 @@ class ForkServer:
 
 
 # Two, so that plain code never waits for pandas to load, nor pays for forking it.
-PLAIN, DATA = ForkServer("plain"), ForkServer("data")
-for _server in PLAIN, DATA:
-    atexit.register(_server.stop)
-    with contextlib.suppress(AttributeError):  # Windows does not fork
-        os.register_at_fork(after_in_child=_server.forget)
+PLAIN, DATA = forks.PerProcess(lambda: ForkServer("plain")), forks.PerProcess(lambda: ForkServer("data"))
 
 
 def abilities() -> Abilities:
     """What this host offers, less what the environment asks to do without, to try out how an older host behaves."""
     if sys.platform != "linux":
         return Abilities(0, reason="Landlock exists only on Linux", remedy="Run under Linux, in a VM or in WSL 2.")
-    found = PLAIN.abilities()
+    found = PLAIN.get().abilities()
     if os.environ.get("SEKISHO_NAMESPACES") == "0":
         found = replace(found, no_namespaces="SEKISHO_NAMESPACES is 0")
     if ceiling := os.environ.get("SEKISHO_LANDLOCK_ABI"):
@@ -182,15 +179,17 @@ def abilities() -> Abilities:
 
 
 def _sockets(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[socket.socket, socket.socket]:
-    near, far = socket.socketpair()
+    with forks.postponed():
+        near, far = map(forks.close_on_fork, socket.socketpair())
     near.setblocking(True)  # whatever socket.setdefaulttimeout says
     far.setblocking(True)
     return ours.enter_context(near), theirs.enter_context(far)
 
 
 def _pipe(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[int, int]:
-    reader, writer = os.pipe()
-    ours.callback(os.close, reader)
-    theirs.callback(os.close, writer)
+    with forks.postponed():
+        reader, writer = os.pipe()
+        ours.enter_context(forks.close_on_fork(io.FileIO(reader, "r")))
+        theirs.enter_context(forks.close_on_fork(io.FileIO(writer, "w")))
     os.set_blocking(reader, False)
     return reader, writer

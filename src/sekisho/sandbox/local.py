@@ -1,6 +1,5 @@
 """The engines that run on this machine."""
 
-import functools
 import os
 import re
 import shutil
@@ -27,6 +26,7 @@ DENO_FLAGS = """
 
 class Local(Engine):
     _returns_files = True
+    _abilities: forkserver.Abilities | None = None
 
     def __init__(self, options: Options, tools: Iterable[Any] = ()) -> None:
         self._policy = policy = new_policy(options)
@@ -35,9 +35,11 @@ class Local(Engine):
         self._sends = policy.network
         self._effect = "write" if policy.writable or policy.network else "workflow"
 
-    @functools.cached_property
+    @property
     def _host(self) -> forkserver.Abilities:
-        return forkserver.abilities()
+        # Not a cached_property, whose lock in Python 3.11 a fork could copy while the fork server starts.
+        self._abilities = self._abilities or forkserver.abilities()
+        return self._abilities
 
     def _obstacle(self) -> tuple[str, str] | None:
         """Why nothing can be run, and what to do about it."""
@@ -47,7 +49,7 @@ class Local(Engine):
         return []
 
     def _server(self, job: Job) -> forkserver.ForkServer:
-        return forkserver.PLAIN
+        return forkserver.PLAIN.get()
 
     def guards(self) -> list[Guard]:
         if obstacle := self._obstacle():
@@ -122,7 +124,7 @@ class Python(Local):
         return super()._box(scratch, root, job)
 
     def _server(self, job: Job) -> forkserver.ForkServer:
-        return forkserver.DATA if USES_DATA.search(job.code) else forkserver.PLAIN
+        return (forkserver.DATA if USES_DATA.search(job.code) else forkserver.PLAIN).get()
 
 
 class JavaScript(Local):

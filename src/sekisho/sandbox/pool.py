@@ -34,8 +34,6 @@ def default_size() -> int:
 
 class Pool:
     def __init__(self, size: int, idle_seconds: float) -> None:
-        if size < 1 or idle_seconds <= 0:
-            raise ValueError("max_sessions and idle_seconds must be above zero.")
         self._size, self._idle_seconds = size, idle_seconds
         self._leases: dict[Hashable, Lease] = {}
         self._lock = threading.Lock()

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
+from sekisho import forks
 from sekisho.sandbox import forkserver
 from sekisho.sandbox.child.plan import EXITS, Plan
 from sekisho.sandbox.policy import Policy, within
@@ -116,7 +117,7 @@ def _start() -> "subprocess.Popen[bytes]":
     needed = {name: os.environ[name] for name in ("SYSTEMROOT", "LD_LIBRARY_PATH") if name in os.environ}
     try:
         cache.mkdir(0o700, parents=True, exist_ok=True)
-        return subprocess.Popen(
+        return forks.popen(
             forkserver.command("wasm", *forkserver.user_site()),
             env=needed | dict.fromkeys(("TMPDIR", "TMP"), str(cache)),
             cwd=cache,

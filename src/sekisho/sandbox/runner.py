@@ -68,11 +68,8 @@ class LocalRunner:
         self._scratch: Path | None = None
         self._box: Box | None = None
         self._loss_told = self._audited = True
-        self._owner = os.getpid()
 
     def run(self, job: Job) -> Execution:
-        if os.getpid() != self._owner:
-            raise SandboxError("This session was opened before the process forked. Open another one here.")
         scratch = self._scratch = self._scratch or _new_scratch(self._policy)
         root = self._policy.workspace or scratch / "work"
         for path in self._policy.writable + self._policy.read + self._policy.read_only:
@@ -163,8 +160,6 @@ class LocalRunner:
 
     def close(self) -> None:
         box, scratch, self._box, self._scratch = self._box, self._scratch, None, None
-        if os.getpid() != self._owner:
-            return
         if box:
             box.kill()
             if not self._audited:

@@ -11,6 +11,7 @@ import msgspec
 import pydantic_core
 
 from sekisho.errors import DefinitionError, ToolError
+from sekisho.forks import PerProcess
 from sekisho.sandbox.job import ToolCall, new_job
 from sekisho.sandbox.pool import Pool
 from sekisho.sandbox.records import Execution
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 NEW_SANDBOX = "This ran in a new sandbox: the variables and temporary files of earlier calls are gone."
 
 
-def build(engine: "Engine", pool: Pool, name: str | None, summary: str, terms: dict[str, Any]) -> Tool:
+def build(engine: "Engine", pool: PerProcess[Pool], name: str | None, summary: str, terms: dict[str, Any]) -> Tool:
     is_shell = engine.language == "bash"
     name = name or ("shell" if is_shell else re.sub(r"\W", "_", engine.language))
     parameter = "command" if is_shell else "code"
@@ -39,7 +40,7 @@ def build(engine: "Engine", pool: Pool, name: str | None, summary: str, terms: d
         current, previous = _last_two_calls(ctx, name, arguments)
         attached = _attachments(ctx)
         # The time tells apart two threads that have one name, in two journals.
-        async with pool.lease((ctx.conversation, ctx.transcript[0].time), engine.session) as lease:
+        async with pool.get().lease((ctx.conversation, ctx.transcript[0].time), engine.session) as lease:
             job.files = tuple(file for file in attached[lease.attached :] if engine._has_room_for(file))
             # Reclaimed, or the host restarted, or another worker served the thread meanwhile.
             missed = engine._keeps_variables and previous and previous not in lease.calls

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import itertools
 import json
-import os
 import queue
 import subprocess
 import tempfile
@@ -20,6 +19,7 @@ from typing import Any
 
 import msgspec
 
+from sekisho import forks
 from sekisho.models.errors import ContextLengthError, ModelError
 from sekisho.models.local.weights import environment, explain, script
 from sekisho.models.local.worker import FULL
@@ -55,8 +55,7 @@ class Engine:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._ids = itertools.count()
-        self._lock = threading.Lock()
-        self._process: _Process | None = None
+        self._supervisor = forks.PerProcess(lambda: _Supervisor(folder))
 
     async def generate(self, job: Job, take: Callable[[str], bool]) -> End:
         """Give `take` the text of each token, for as long as it returns True. Cancelling stops the job."""
@@ -69,7 +68,7 @@ class Engine:
         """None if the process retired before the job's turn came."""
         loop, number = asyncio.get_running_loop(), next(self._ids)
         inbox: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
-        process = self._running()
+        process = self._supervisor.get().running()
         process.start(number, job, lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message))
         size = tokens = 0
         try:
@@ -91,11 +90,20 @@ class Engine:
         finally:
             process.stop(number)
 
-    def _running(self) -> "_Process":
+
+class _Supervisor:
+    """Keeps one worker running. Each process has its own, since a fork gets the pipes but not their threads."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._process: _Process | None = None
+
+    def running(self) -> "_Process":
         with self._lock:
             if self._process is None or not self._process.usable:
                 self._process = _Process(self._folder)
-                weakref.finalize(self, self._process.kill)
+                weakref.finalize(self, forks.in_this_process(self._process.kill))
             return self._process
 
 
@@ -111,15 +119,9 @@ class _Process:
     """A running `worker.py`. Threads serve its pipes, so that no caller waits on one."""
 
     def __init__(self, folder: Path) -> None:
-        self._owner = os.getpid()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the process has ended)
-        self._child = subprocess.Popen(
-            [*script("worker.py"), str(folder)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=environment(),
-        )
+        command, pipe = [*script("worker.py"), str(folder)], subprocess.PIPE
+        self._child = forks.popen(command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment())
         self._outbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._listeners: dict[int, Callable[[dict[str, Any]], object]] = {}
         self._ending: dict[str, Any] = {}
@@ -128,7 +130,7 @@ class _Process:
 
     @property
     def usable(self) -> bool:
-        return not self._ending and self._owner == os.getpid()  # A fork has the pipes but not the threads.
+        return not self._ending
 
     def start(self, number: int, job: Job, listener: Callable[[dict[str, Any]], object]) -> None:
         self._listeners[number] = listener

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
+from sekisho import forks
 from sekisho.concurrency import in_thread
 from sekisho.errors import require
 from sekisho.models.base import Model, OnDelta, Request
@@ -154,12 +155,12 @@ class _Loaded:
 
 
 _models: weakref.WeakValueDictionary[Path, _Loaded] = weakref.WeakValueDictionary()
-_loading = threading.Lock()
+_loading = forks.PerProcess(threading.Lock)
 
 
 def _load(source: str, quantization: str) -> _Loaded:
     require("mistralrs", "local")
-    with _loading:
+    with _loading.get():
         folder = weights.quantised(source, quantization)
         return _models.get(folder) or _models.setdefault(folder, _Loaded(folder))
 
