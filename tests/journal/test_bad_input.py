@@ -80,7 +80,7 @@ def assert_refused_untouched(path, message):
 
 def test_a_full_disk_is_named(path, monkeypatch):
     """SQLite's own limit on the file fails a commit exactly as a full disk does."""
-    execute = sqlite.SQLite.execute
+    execute = sqlite.SQLiteStore.execute
 
     def cramped(self, statement, parameters=()):
         if statement == "BEGIN IMMEDIATE":
@@ -89,7 +89,7 @@ def test_a_full_disk_is_named(path, monkeypatch):
 
     talker(path).run("Hi.")
     with monkeypatch.context() as patch, pytest.raises(JournalError, match=r"disk that holds the journal .* is full"):
-        patch.setattr(sqlite.SQLite, "execute", cramped)
+        patch.setattr(sqlite.SQLiteStore, "execute", cramped)
         talker(path).run("x" * 100_000)
     assert len(open_journal(path).runs()) == 1
 
@@ -247,7 +247,7 @@ def test_at_rest_the_file_alone_is_the_journal_and_deleting_leaves_no_trace(path
 
 def test_an_idle_connection_is_closed(postgres):
     journal = open_journal(url := postgres.new_journal())
-    journal._store.linger = 0.05
+    journal._store.idle_seconds = 0.05
     talker(journal).run("Hi.")
     wait_until(lambda: not postgres.connections(url), "the connection is closed")
 

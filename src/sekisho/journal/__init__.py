@@ -9,7 +9,7 @@ from sekisho.errors import JournalError
 from sekisho.journal.base import Journal
 from sekisho.journal.codec import read_export
 from sekisho.journal.info import RunInfo
-from sekisho.journal.memory import Memory
+from sekisho.journal.memory import MemoryJournal
 
 __all__ = ["Journal", "RunInfo", "open_journal", "read_export"]
 
@@ -25,20 +25,20 @@ def open_journal(location: Journal | str | os.PathLike[str] | None) -> Journal:
     if isinstance(location, Journal):
         return location
     if location is None or location == ":memory:":
-        return Memory()
+        return MemoryJournal()
     if not isinstance(location, str | os.PathLike) or not (place := os.fsdecode(location)).strip() or "\0" in place:
         raise JournalError(f"That {type(location).__name__} does not name a journal. {_REMEDY}")
 
-    from sekisho.journal.database import Database
-    from sekisho.journal.postgres import Postgres
-    from sekisho.journal.sqlite import SQLite
+    from sekisho.journal.database import DatabaseJournal
+    from sekisho.journal.postgres import PostgresStore
+    from sekisho.journal.sqlite import SQLiteStore
 
     if place.startswith(("postgresql://", "postgres://")):
-        store: Postgres | SQLite = Postgres(place)
+        store: PostgresStore | SQLiteStore = PostgresStore(place)
     elif address := re.search(r"^\s*[\w+.-]{2,}:/|(^|\s)(host|dbname|password)=", place):
         # The rest may hold a password, so it is neither quoted nor made the name of a file.
         raise JournalError(f"A journal cannot be opened from '{address[0].strip()}...'. {_REMEDY}")
     else:
-        store = SQLite(place := os.path.abspath(os.path.expanduser(place)))
+        store = SQLiteStore(place := os.path.abspath(os.path.expanduser(place)))
     with _opening:
-        return _opened.get(place) or _opened.setdefault(place, Database(store))
+        return _opened.get(place) or _opened.setdefault(place, DatabaseJournal(store))

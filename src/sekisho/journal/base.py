@@ -1,4 +1,4 @@
-"""What every journal is: the place where threads are kept, with one writer each."""
+"""The interface of every journal: a store of threads, each with one writer at a time."""
 
 import typing
 from abc import ABC, abstractmethod
@@ -8,12 +8,12 @@ from contextlib import AbstractAsyncContextManager
 from sekisho.concurrency import block_on, in_thread
 from sekisho.errors import BusyError, JournalError
 from sekisho.journal import codec
-from sekisho.journal.info import RunInfo, RunStatus, Span, extend
+from sekisho.journal.info import RunInfo, RunSpan, RunStatus, spans_after
 from sekisho.transcript import Entry
 
 
 class Writer(ABC):
-    """The sole right to add to one thread. `entries` is what the thread held when the right was taken."""
+    """Exclusive access to append to one thread. `entries` is what the thread held when it was locked."""
 
     entries: Sequence[Entry]
     waits = True  # False where `append` never suspends, and so needs no shield from cancellation.
@@ -22,7 +22,7 @@ class Writer(ABC):
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
         """Store all of the entries or none. When this returns they survive a crash; else it raises `JournalError`.
 
-        A `Started` entry at the top begins a run, and is refused if its id is taken. Calls never overlap, and are
+        A top-level `Started` entry begins a run, and is refused if its id is in use. Calls never overlap, and are
         not cancelled midway.
         """
 
@@ -85,7 +85,7 @@ class Journal(ABC):
 
     async def arestore(self, source: codec.Source) -> RunInfo:
         thread, entries = await in_thread(codec.load, source)
-        spans = extend(None, thread, entries)
+        spans = spans_after(None, thread, entries)
         if not all(map(_is_name, [thread, *(span.info.run_id for span in spans)])):
             raise JournalError("The export names a thread or run that is not printable text. Export the run again.")
         async with self.writer(thread) as writer:
@@ -103,11 +103,11 @@ class Journal(ABC):
         block_on(self.adelete(run_id, thread=thread))
 
     async def adelete(self, run_id: str | None = None, *, thread: str | None = None) -> None:
-        await self._erase((await self._locate(run_id, thread)).info.thread, run_id)
+        await self._delete((await self._locate(run_id, thread)).info.thread, run_id)
 
     @abstractmethod
     def writer(self, thread: str) -> AbstractAsyncContextManager[Writer]:
-        """Take a thread, new or not, or raise `BusyError` if someone else has it."""
+        """Lock a new or existing thread, or raise `BusyError` if another writer has locked it."""
 
     async def thread_of(self, run_id: str) -> str | None:
         """The thread that holds a run, or None if there is no such run."""
@@ -120,12 +120,12 @@ class Journal(ABC):
         return await self._read(span.info.thread, span.start + seen, span.stop)
 
     def release(self, thread: str) -> None:  # noqa: B027
-        """A hint that nobody named this thread and its run is over, so a journal short of room may forget it."""
+        """Tell the journal that this thread is unnamed and its run is over, so that it may be dropped to save room."""
 
     def __repr__(self) -> str:
         return f"<Journal in {self._name}>"
 
-    async def _locate(self, run_id: str | None, thread: str | None) -> Span:
+    async def _locate(self, run_id: str | None, thread: str | None) -> RunSpan:
         """A run, or the latest run of a thread."""
         if (run_id is None) == (thread is None):
             raise JournalError("Name either a run or a thread.")
@@ -135,10 +135,10 @@ class Journal(ABC):
         raise JournalError(f"There is no {kind} {name!r} in {self._name}.")
 
     @abstractmethod
-    async def _run(self, run_id: str) -> Span | None: ...
+    async def _run(self, run_id: str) -> RunSpan | None: ...
 
     @abstractmethod
-    async def _latest(self, thread: str) -> Span | None: ...
+    async def _latest(self, thread: str) -> RunSpan | None: ...
 
     @abstractmethod
     async def _list(self, thread: str | None, status: str | None, before: RunInfo | None, limit: int) -> list[RunInfo]:
@@ -148,11 +148,11 @@ class Journal(ABC):
     async def _read(self, thread: str, start: int, stop: int) -> Sequence[Entry]: ...
 
     @abstractmethod
-    async def _erase(self, thread: str, run_id: str | None) -> None:
-        """Take the thread and, having checked with `erasable_from`, delete the run or all of them."""
+    async def _delete(self, thread: str, run_id: str | None) -> None:
+        """Lock the thread, and delete its runs and entries from the position that `deletion_start` gives."""
 
 
-def erasable_from(latest: Span | None, run_id: str | None) -> int:
+def deletion_start(latest: RunSpan | None, run_id: str | None) -> int:
     """The position at which a thread is cut, to delete a run or (for None) all of it."""
     if latest is None or run_id is None:
         return 0
@@ -168,7 +168,7 @@ def busy(thread: str) -> BusyError:
     return BusyError(f"Thread {thread} is in use by another run. Wait for it to end, then try again.")
 
 
-def taken(run_id: str) -> JournalError:
+def run_exists(run_id: str) -> JournalError:
     return JournalError(f"Run {run_id} exists already. Choose another id.")
 
 

@@ -9,33 +9,33 @@ import msgspec
 
 from sekisho.errors import BusyError
 from sekisho.journal import codec
-from sekisho.journal.base import Journal, Writer, erasable_from, taken
-from sekisho.journal.clerk import Clerk
-from sekisho.journal.info import RunInfo, Span, extend
+from sekisho.journal.base import Journal, Writer, deletion_start, run_exists
+from sekisho.journal.database_thread import DatabaseThread
+from sekisho.journal.info import RunInfo, RunSpan, spans_after
 from sekisho.journal.store import Store
 from sekisho.transcript import Entry
 
 T = TypeVar("T")
 
 
-class Database(Journal):
+class DatabaseJournal(Journal):
     def __init__(self, store: Store) -> None:
-        self._name, self._store, self._clerk = store.name, store, Clerk(store)
+        self._name, self._store, self._database = store.name, store, DatabaseThread(store)
 
     @asynccontextmanager
     async def writer(self, thread: str) -> AsyncIterator[Writer]:
-        writer = _Writer(self._clerk, thread)
+        writer = _Writer(self._database, thread)
         try:
-            await self._clerk.do(writer.take)
+            await self._database.run(writer.acquire)
             yield writer
         finally:
-            await self._clerk.do(lambda: self._clerk.give_back(thread, writer))
+            await self._database.run(lambda: self._database.release(thread, writer))
 
-    async def _run(self, run_id: str) -> Span | None:
-        return await self._look(lambda: next(iter(_spans(self._store, "WHERE id = ?", run_id)), None), None)
+    async def _run(self, run_id: str) -> RunSpan | None:
+        return await self._query(lambda: next(iter(_spans(self._store, "WHERE id = ?", run_id)), None), None)
 
-    async def _latest(self, thread: str) -> Span | None:
-        return await self._look(lambda: _latest(self._store, thread), None)
+    async def _latest(self, thread: str) -> RunSpan | None:
+        return await self._query(lambda: _latest(self._store, thread), None)
 
     async def _list(self, thread: str | None, status: str | None, before: RunInfo | None, limit: int) -> list[RunInfo]:
         filters: dict[str, Sequence[Any] | None] = {
@@ -46,51 +46,51 @@ class Database(Journal):
         where = " AND ".join(test for test, given in filters.items() if given) or "1 = 1"
         values = [value for given in filters.values() for value in given or ()]
         query = f"WHERE {where} ORDER BY started DESC, id DESC LIMIT ?"
-        return await self._look(lambda: [span.info for span in _spans(self._store, query, *values, limit)], [])
+        return await self._query(lambda: [span.info for span in _spans(self._store, query, *values, limit)], [])
 
     async def _read(self, thread: str, start: int, stop: int) -> Sequence[Entry]:
         def read() -> Sequence[Entry]:
             latest = _latest(self._store, thread)  # A run may have been deleted since `stop` was looked up.
             return _entries(self._store, thread, start, min(stop, latest.stop if latest else 0))
 
-        return await self._look(read, ())
+        return await self._query(read, ())
 
-    async def _erase(self, thread: str, run_id: str | None) -> None:
-        def erase() -> None:
-            self._clerk.take(thread, erase)
+    async def _delete(self, thread: str, run_id: str | None) -> None:
+        def delete() -> None:
+            self._database.acquire(thread, delete)
             try:
                 with self._store.transaction(write=True):
-                    cut = thread, erasable_from(_latest(self._store, thread), run_id)
+                    cut = thread, deletion_start(_latest(self._store, thread), run_id)
                     self._store.execute("DELETE FROM sekisho_runs WHERE thread = ? AND start >= ?", cut)
                     self._store.execute("DELETE FROM sekisho_entries WHERE thread = ? AND position >= ?", cut)
             finally:
-                self._clerk.give_back(thread, erase)
+                self._database.release(thread, delete)
 
-        await self._clerk.do(erase)
+        await self._database.run(delete)
 
-    async def _look(self, query: Callable[[], T], if_absent: T) -> T:
+    async def _query(self, query: Callable[[], T], if_absent: T) -> T:
         def look() -> T:
             if not self._store.exists():
                 return if_absent
-            self._clerk.connect()
+            self._database.connect()
             with self._store.transaction(write=False):
                 return query()
 
-        return await self._clerk.do(look)
+        return await self._database.run(look)
 
 
 class _Writer(Writer):
-    """Each append says where it expects the thread to end.
+    """Each append states the position at which it expects the thread to end.
 
-    That is a fence behind the lock. Should a lock ever fail, as when its file is deleted, only one of two writers can
-    add the next entry, and a write tool starts only after its entry is in.
+    That check backs up the lock. If a lock ever fails, as when its file is deleted, only one of two writers can add
+    the next entry, and a write tool starts only after its entry is stored.
     """
 
-    def __init__(self, clerk: Clerk, thread: str) -> None:
-        self._clerk, self._store, self._thread = clerk, clerk.store, thread
+    def __init__(self, database: DatabaseThread, thread: str) -> None:
+        self._database, self._store, self._thread = database, database.store, thread
 
-    def take(self) -> None:
-        self._clerk.take(self._thread, self)
+    def acquire(self) -> None:
+        self._database.acquire(self._thread, self)
         with self._store.transaction(write=False):
             self._last = _latest(self._store, self._thread)
             self.entries = _entries(self._store, self._thread, 0, self._end)
@@ -103,53 +103,53 @@ class _Writer(Writer):
         return self._last.stop if self._last else 0
 
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
-        if spans := extend(self._last, self._thread, entries):
+        if spans := spans_after(self._last, self._thread, entries):
             encoded = enumerate(map(codec.encode, entries), self._end)
             rows = [(self._thread, position, zlib.crc32(data), data.decode()) for position, data in encoded]
-            await self._clerk.write(lambda: self._insert(spans, rows))
+            await self._database.write(lambda: self._insert(spans, rows))
             self._last = spans[-1]
 
-    def _insert(self, spans: Sequence[Span], rows: Sequence[Sequence[Any]]) -> None:
-        if not self._clerk.holds(self._thread, self):
-            raise self._clerk.lost()
+    def _insert(self, spans: Sequence[RunSpan], rows: Sequence[Sequence[Any]]) -> None:
+        if not self._database.holds(self._thread, self):
+            raise self._database.lost_error()
         if last := self._last:
             now = spans[0] if spans[0].start == last.start else last
             update = "UPDATE sekisho_runs SET stop = ?, status = ?, info = ? WHERE id = ? AND stop = ?"
             if not self._store.execute(update, [*_progress(now), last.info.run_id, last.stop]).rowcount:
-                raise self._overtaken()
+                raise self._taken_over()
         for span in spans:
             if span.start >= self._end:
                 self._begin(span)
         # Only another writer's new run, which leaves `last` as it was, can have these positions.
         insert = "INSERT INTO sekisho_entries (thread, position, checksum, entry) VALUES (?, ?, ?, ?)"
         if self._store.execute_many(f"{insert} ON CONFLICT DO NOTHING", rows) != len(rows):
-            raise self._overtaken()
+            raise self._taken_over()
 
-    def _begin(self, span: Span) -> None:
+    def _begin(self, span: RunSpan) -> None:
         insert = """INSERT INTO sekisho_runs (id, thread, start, started, stop, status, info)
             VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"""
         run_id = span.info.run_id
         row = run_id, self._thread, span.start, span.info.started, *_progress(span)
         if not self._store.execute(insert, row).rowcount:
-            raise taken(run_id) if _spans(self._store, "WHERE id = ?", run_id) else self._overtaken()
+            raise run_exists(run_id) if _spans(self._store, "WHERE id = ?", run_id) else self._taken_over()
 
-    def _overtaken(self) -> BusyError:
+    def _taken_over(self) -> BusyError:
         return BusyError(f"Another writer has taken over thread {self._thread}, so this one has stopped.")
 
 
-def _progress(span: Span) -> tuple[int, str, str]:
+def _progress(span: RunSpan) -> tuple[int, str, str]:
     return span.stop, span.info.status, codec.encode(span.info).decode()
 
 
-def _spans(store: Store, clauses: str, *values: Any) -> list[Span]:
+def _spans(store: Store, clauses: str, *values: Any) -> list[RunSpan]:
     rows = store.execute(f"SELECT info, start, stop FROM sekisho_runs {clauses}", values).fetchall()
     try:
-        return [Span(msgspec.json.decode(info, type=RunInfo), int(start), int(stop)) for info, start, stop in rows]
+        return [RunSpan(msgspec.json.decode(info, type=RunInfo), int(start), int(stop)) for info, start, stop in rows]
     except (ValueError, TypeError):
         raise store.corrupt("its list of runs is damaged") from None
 
 
-def _latest(store: Store, thread: str) -> Span | None:
+def _latest(store: Store, thread: str) -> RunSpan | None:
     return next(iter(_spans(store, "WHERE thread = ? ORDER BY start DESC LIMIT 1", thread)), None)
 
 

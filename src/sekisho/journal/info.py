@@ -1,4 +1,4 @@
-"""The line that a journal keeps about each run, so that listing runs reads no transcripts."""
+"""The summary that a journal keeps of each run, so that listing runs reads no transcripts."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -27,24 +27,24 @@ class RunInfo(Record, frozen=True):
     usage: Usage = Usage()
 
 
-class Span(NamedTuple):
-    """A run, and the positions in its thread that it takes up."""
+class RunSpan(NamedTuple):
+    """A run, and the range of positions that its entries have in its thread."""
 
     info: RunInfo
     start: int
     stop: int
 
 
-def extend(last: Span | None, thread: str, entries: Sequence[Entry]) -> list[Span]:
+def spans_after(last: RunSpan | None, thread: str, entries: Sequence[Entry]) -> list[RunSpan]:
     """The runs that these entries add to or begin, as they stand afterwards. `last` is the thread's latest run."""
-    changed: dict[int, Span] = {}
+    changed: dict[int, RunSpan] = {}
     for entry in entries:
         if begins_run(entry):
             position = last.stop if last else 0
-            last = Span(RunInfo(entry.run_id, thread, entry.agent, "unfinished", entry.time, 0), position, position)
+            last = RunSpan(RunInfo(entry.run_id, thread, entry.agent, "unfinished", entry.time, 0), position, position)
         elif last is None:
             raise JournalError(f"Thread {thread} must begin with a Started entry, not a {type(entry).__name__}.")
-        last = changed[last.start] = Span(_after(last.info, entry), last.start, last.stop + 1)
+        last = changed[last.start] = RunSpan(_after(last.info, entry), last.start, last.stop + 1)
     return list(changed.values())
 
 

@@ -1,4 +1,4 @@
-"""Locks on single bytes of an empty file: any number for one descriptor, and the kernel frees them when we die."""
+"""Locks on single bytes of an empty file. One descriptor holds any number, and they end with the process."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ else:
 
 
 # POSIX locks belong to a process, and closing any descriptor of a file drops them all. So the process has one
-# descriptor for each file, and keeps its own account of who has which byte.
+# descriptor for each file, and keeps track of the bytes that it has locked.
 _files: dict[str, tuple[int, set[int]]] = {}
 _mutex = threading.Lock()
 
@@ -50,7 +50,7 @@ def release(path: str, byte: int) -> None:
 
 
 def forget() -> None:
-    """For a forked child, which inherits the descriptors but not the locks."""
+    """Close the descriptors in a forked child, which inherits them but not their locks."""
     while _files:
         os.close(_files.popitem()[1][0])
 

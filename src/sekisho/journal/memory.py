@@ -1,21 +1,21 @@
-"""The journal of an agent that was given none."""
+"""The in-memory journal, which an agent uses when it is given no other."""
 
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
-from sekisho.journal.base import Journal, Writer, busy, erasable_from, taken
-from sekisho.journal.info import RunInfo, Span, extend
+from sekisho.journal.base import Journal, Writer, busy, deletion_start, run_exists
+from sekisho.journal.info import RunInfo, RunSpan, spans_after
 from sekisho.transcript import Entry, begins_run
 
 KEPT_UNNAMED_RUNS = 100
 
 
-class Memory(Journal):
+class MemoryJournal(Journal):
     """Threads in this process. It keeps named threads, named runs and paused runs, and the latest 100 of the rest.
 
-    Runs are summed up only when someone asks, so that appending costs next to nothing.
+    Entries are kept as the objects that they are, and runs are summarised on request, so appending is cheap.
     """
 
     durable = False
@@ -24,20 +24,20 @@ class Memory(Journal):
     def __init__(self) -> None:
         self._entries: dict[str, list[Entry]] = {}
         self._threads: dict[str, str] = {}
-        self._taken: set[str] = set()
+        self._held: set[str] = set()
         self._released: deque[tuple[str, int]] = deque()
         self._lock = threading.Lock()
 
     @asynccontextmanager
     async def writer(self, thread: str) -> AsyncIterator[Writer]:
         with self._lock:
-            if thread in self._taken:
+            if thread in self._held:
                 raise busy(thread)
-            self._taken.add(thread)
+            self._held.add(thread)
         try:
             yield _Writer(self, thread)
         finally:
-            self._taken.discard(thread)
+            self._held.discard(thread)
 
     async def thread_of(self, run_id: str) -> str | None:
         return self._threads.get(run_id)
@@ -47,33 +47,36 @@ class Memory(Journal):
             self._released.append((thread, len(self._entries.get(thread, ()))))
             if len(self._released) > KEPT_UNNAMED_RUNS:
                 oldest, length = self._released.popleft()
-                if oldest not in self._taken and len(self._entries.get(oldest, ())) == length:  # Else it went on.
+                continued = oldest in self._held or len(self._entries.get(oldest, ())) != length
+                if not continued:
                     self._cut(oldest, 0)
 
-    async def _run(self, run_id: str) -> Span | None:
+    async def _run(self, run_id: str) -> RunSpan | None:
         return next((span for span in self._spans(self._threads.get(run_id, "")) if span.info.run_id == run_id), None)
 
-    async def _latest(self, thread: str) -> Span | None:
+    async def _latest(self, thread: str) -> RunSpan | None:
         return next(reversed(self._spans(thread)), None)
 
     async def _list(self, thread: str | None, status: str | None, before: RunInfo | None, limit: int) -> list[RunInfo]:
         runs = (span.info for each in ([thread] if thread else list(self._entries)) for span in self._spans(each))
-        chosen = (run for run in runs if status in (None, run.status) and not (before and _age(run) >= _age(before)))
-        return sorted(chosen, key=_age, reverse=True)[:limit]
+        chosen = (
+            run for run in runs if status in (None, run.status) and not (before and _sort_key(run) >= _sort_key(before))
+        )
+        return sorted(chosen, key=_sort_key, reverse=True)[:limit]
 
     async def _read(self, thread: str, start: int, stop: int) -> Sequence[Entry]:
         return tuple(self._entries.get(thread, [])[start:stop])
 
-    async def _erase(self, thread: str, run_id: str | None) -> None:
+    async def _delete(self, thread: str, run_id: str | None) -> None:
         async with self.writer(thread):
-            self._cut(thread, erasable_from(await self._latest(thread), run_id))
+            self._cut(thread, deletion_start(await self._latest(thread), run_id))
 
-    def _spans(self, thread: str) -> list[Span]:
-        return extend(None, thread, tuple(self._entries.get(thread, ())))
+    def _spans(self, thread: str) -> list[RunSpan]:
+        return spans_after(None, thread, tuple(self._entries.get(thread, ())))
 
     def _cut(self, thread: str, position: int) -> None:
         entries = self._entries.get(thread, [])
-        for run_id in _begun(entries[position:]):
+        for run_id in _new_run_ids(entries[position:]):
             del self._threads[run_id]
         del entries[position:]
         if not entries:
@@ -83,24 +86,24 @@ class Memory(Journal):
 class _Writer(Writer):
     waits = False
 
-    def __init__(self, journal: Memory, thread: str) -> None:
+    def __init__(self, journal: MemoryJournal, thread: str) -> None:
         self._journal, self._thread = journal, thread
         self.entries = tuple(journal._entries.get(thread, ()))
 
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
         journal, begun = self._journal, dict[str, str]()
         with journal._lock:
-            for each in _begun(entries):
+            for each in _new_run_ids(entries):
                 if each in journal._threads or each in begun:
-                    raise taken(each)
+                    raise run_exists(each)
                 begun[each] = self._thread
             journal._threads |= begun
             journal._entries.setdefault(self._thread, []).extend(entries)
 
 
-def _begun(entries: Sequence[Entry]) -> list[str]:
+def _new_run_ids(entries: Sequence[Entry]) -> list[str]:
     return [entry.run_id for entry in entries if begins_run(entry)]
 
 
-def _age(run: RunInfo) -> tuple[float, str]:
+def _sort_key(run: RunInfo) -> tuple[float, str]:
     return run.started, run.run_id

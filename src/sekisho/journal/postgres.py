@@ -1,7 +1,7 @@
 """A journal in PostgreSQL, for many machines.
 
-Threads are held by advisory locks on the very connection that writes. So a writer that has lost its lock has lost the
-means to write, too.
+Threads are held by advisory locks on the same connection that writes. So a writer that has lost its lock can no longer
+write.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _BAD_URL = (
     "@ / ? % and spaces inside a part percent-encoded, as in %40."
 )
 
-# Each side gives up on a silent other in about 30 seconds, so that a machine that vanishes frees its threads.
+# Client and server each drop a silent connection after about 30 seconds, so a lost machine frees its threads.
 _CLIENT = {
     "connect_timeout": WAIT_SECONDS,
     "keepalives_idle": 15,
@@ -44,8 +44,8 @@ _REMEDIES = {
 }
 
 
-class Postgres(Store):
-    linger = 10
+class PostgresStore(Store):
+    idle_seconds = 10
     begin_write = "BEGIN ISOLATION LEVEL READ COMMITTED"
     begin_read = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
 
@@ -77,7 +77,7 @@ class Postgres(Store):
         if connection:
             connection.close()
 
-    def intact(self) -> bool:
+    def is_intact(self) -> bool:
         try:
             return self._version() == codec.FORMAT  # A newer Sekisho may have upgraded it meanwhile.
         except Exception:
@@ -101,7 +101,7 @@ class Postgres(Store):
         pass
 
     def after_fork(self) -> None:
-        """While a child kept the socket open, the locks would outlive their owner."""
+        """Close the inherited socket. If a child kept it open, the locks would outlive their owner."""
         connection, self._connection = self._connection, None
         if connection and not connection.closed:
             os.close(connection.fileno())

@@ -17,8 +17,8 @@ APPLICATION_ID = int.from_bytes(b"Seki")
 CREATING = 2**62  # A byte of the lock file that no thread has.
 
 
-class SQLite(Store):
-    linger = 0  # So that a journal at rest is one file, which can be copied or moved.
+class SQLiteStore(Store):
+    idle_seconds = 0  # So that a journal at rest is one file, which can be copied or moved.
     begin_write = "BEGIN IMMEDIATE"
     begin_read = "BEGIN"
 
@@ -47,11 +47,11 @@ class SQLite(Store):
         for thread in list(self._locked):
             self.unlock(thread)
 
-    def landed(self) -> bool:
-        """SQLite goes on writing to a file that has been deleted."""
-        return self.intact()
+    def commit_is_reachable(self) -> bool:
+        """SQLite goes on writing to a file that has been deleted, so a commit alone proves nothing."""
+        return self.is_intact()
 
-    def intact(self) -> bool:
+    def is_intact(self) -> bool:
         try:
             return os.path.samestat(self._identity, self._path.stat()) and (
                 self._connection is None or os.path.exists(f"{self._path}-wal")
@@ -85,11 +85,11 @@ class SQLite(Store):
     def explain(self, error: Exception) -> JournalError:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == sqlite3.SQLITE_NOTADB:
-            return self._not_ours("is not a Sekisho journal, or its start is corrupt")
+            return self._not_a_journal("is not a Sekisho journal, or its start is corrupt")
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
             return self.corrupt(str(error))
         if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
-            return self._held_up()
+            return self._locked_out()
         if code == sqlite3.SQLITE_FULL or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
             return JournalError(f"The disk that holds the journal {self.name} is full. Free some space and try again.")
         return JournalError(
@@ -122,9 +122,9 @@ class SQLite(Store):
         if owner == APPLICATION_ID:
             codec.check_format(version, f"The journal {self.name}")
         elif owner or version or tables:
-            raise self._not_ours("is another program's SQLite file, not a Sekisho journal")
+            raise self._not_a_journal("is another program's SQLite file, not a Sekisho journal")
         elif self._path.stat().st_size == 1:  # SQLite takes such a file for an empty one.
-            raise self._not_ours("is not a Sekisho journal")
+            raise self._not_a_journal("is not a Sekisho journal")
         return not owner
 
     def _create(self) -> None:
@@ -133,7 +133,7 @@ class SQLite(Store):
         deadline = time.monotonic() + WAIT_SECONDS
         while not locks.acquire(self._lock_file, CREATING):
             if time.monotonic() > deadline:
-                raise self._held_up()
+                raise self._locked_out()
             time.sleep(0.01)
         try:
             with contextlib.suppress(FileExistsError):
@@ -148,10 +148,10 @@ class SQLite(Store):
         finally:
             locks.release(self._lock_file, CREATING)
 
-    def _not_ours(self, finding: str) -> JournalError:
+    def _not_a_journal(self, finding: str) -> JournalError:
         return JournalError(f"{self.name} {finding}. It was left untouched. Name another file.")
 
-    def _held_up(self) -> JournalError:
+    def _locked_out(self) -> JournalError:
         return JournalError(
             f"The journal {self.name} has been locked by another program for {WAIT_SECONDS} seconds. "
             "End that program's transaction and try again."

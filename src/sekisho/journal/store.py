@@ -25,7 +25,7 @@ class Store(ABC):
     """Used by one thread at a time. Statements mark their parameters with `?`."""
 
     name: str  # For messages, so without a password.
-    linger: float  # Seconds for which an idle connection is kept.
+    idle_seconds: float  # Seconds for which an idle connection is kept.
     begin_write: str
     begin_read: str
 
@@ -35,30 +35,30 @@ class Store(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Disconnect, giving up every lock. It never raises."""
+        """Disconnect, giving up every lock. This never raises."""
 
     @abstractmethod
-    def intact(self) -> bool:
+    def is_intact(self) -> bool:
         """Whether the connection still leads to the journal, with the locks taken through it."""
 
     @abstractmethod
     def execute(self, statement: str, parameters: Sequence[Any] = ()) -> Any:
-        """Gives a DB-API cursor."""
+        """Run a statement, and return a DB-API cursor."""
 
     @abstractmethod
     def execute_many(self, statement: str, rows: Sequence[Sequence[Any]]) -> int:
-        """Gives the number of rows changed."""
+        """Run a statement for each row, and return the number of rows changed."""
 
     @abstractmethod
     def lock(self, thread: str) -> bool:
-        """False, at once, if another process has the thread."""
+        """Lock a thread without waiting. Return False if another process has locked it."""
 
     @abstractmethod
     def unlock(self, thread: str) -> None: ...
 
     @abstractmethod
     def explain(self, error: Exception) -> JournalError:
-        """A driver's error as its cause and remedy."""
+        """Turn a driver's error into one that names the cause and the remedy."""
 
     @abstractmethod
     def before_fork(self) -> None: ...
@@ -68,11 +68,11 @@ class Store(ABC):
         """In the child: let go of what was inherited, without disturbing the parent."""
 
     def exists(self) -> bool:
-        """False where looking would create the journal."""
+        """Whether there is a journal to read. Where this is False, opening would create one."""
         return True
 
-    def landed(self) -> bool:
-        """Whether the commit just made went where the next process will look."""
+    def commit_is_reachable(self) -> bool:
+        """Whether the next process to open the journal will find the commit just made."""
         return True
 
     @contextlib.contextmanager
@@ -94,5 +94,5 @@ class Store(ABC):
 
 
 def lock_number(name: str) -> int:
-    """Where a name's lock lies among 2**62. Two names that met there would only have to take turns."""
+    """A name's lock, as a number below 2**62. Two names with the same number would only have to take turns."""
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]) >> 2

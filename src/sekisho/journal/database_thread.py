@@ -1,4 +1,4 @@
-"""The one thread that talks to a database, for every run and event loop of the process."""
+"""The background thread that makes all calls to one database, for every run and event loop of the process."""
 
 import asyncio
 import contextlib
@@ -23,43 +23,44 @@ class _Job(NamedTuple):
     done: Future[Any]
 
 
-class Clerk:
-    """Does jobs in order. Writes that arrive together share one commit, and so one wait for the disk.
+class DatabaseThread:
+    """Runs jobs in order. Writes that arrive together share one commit, and so one wait for the disk.
 
-    The thread and its connection last only while there are jobs or holders. All but `do` and `write` is for jobs.
+    A holder is a writer that has locked one of the journal's threads. The background thread and its connection last
+    only while there are jobs or holders. Other threads may call `run` and `write`; the other methods are for jobs.
     """
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self._reset()
-        _clerks.add(self)
+        _instances.add(self)
 
     def _reset(self) -> None:
         self._holders: dict[str, object] = {}
         self._connected = self._serving = False
-        self._unreachable: Exception | None = None
+        self._connect_error: Exception | None = None
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._starting, self._working = threading.Lock(), threading.Lock()
 
-    async def do(self, work: Callable[[], T]) -> T:
-        """Cancelling stops the wait, not the work."""
+    async def run(self, work: Callable[[], T]) -> T:
+        """Run a job and return its result. If the caller is cancelled, the job still runs."""
         return await self._submit(work, writes=False)
 
     async def write(self, work: Callable[[], None]) -> None:
-        """Do a holder's work in a transaction. It may be rolled back and done again."""
+        """Run a holder's job in a transaction. The job may be rolled back and run again."""
         await self._submit(work, writes=True)
 
     def connect(self) -> None:
-        if self._connected and not self.store.intact():
+        if self._connected and not self.store.is_intact():
             self._disconnect()
-        if not (self._connected or self._unreachable):
-            self._unreachable = self._attempt(self.store.open)
-            self._connected = not self._unreachable
-        if self._unreachable:  # Jobs that came together share the answer, rather than each waiting for it in turn.
+        if not (self._connected or self._connect_error):
+            self._connect_error = self._attempt(self.store.open)
+            self._connected = not self._connect_error
+        if self._connect_error:  # Jobs of one batch share the error, so that each does not wait for a timeout.
             self.store.close()
-            raise type(self._unreachable)(*self._unreachable.args)
+            raise type(self._connect_error)(*self._connect_error.args)
 
-    def take(self, thread: str, holder: object) -> None:
+    def acquire(self, thread: str, holder: object) -> None:
         self.connect()
         if thread in self._holders or not self.store.lock(thread):
             raise busy(thread)
@@ -68,7 +69,7 @@ class Clerk:
     def holds(self, thread: str, holder: object) -> bool:
         return self._holders.get(thread) is holder
 
-    def give_back(self, thread: str, holder: object) -> None:
+    def release(self, thread: str, holder: object) -> None:
         if self.holds(thread, holder):
             del self._holders[thread]
             try:
@@ -76,7 +77,7 @@ class Clerk:
             except Exception:
                 self._disconnect()
 
-    def lost(self) -> JournalError:
+    def lost_error(self) -> JournalError:
         return JournalError(
             f"The journal {self.store.name} was lost during the run: its connection broke, or its file was moved or "
             "deleted. Resume the run once it is back."
@@ -100,20 +101,20 @@ class Clerk:
     def _serve(self) -> None:
         while jobs := self._next_jobs():
             with self._working:
-                self._unreachable = None
-                # Writes go first, which keeps each holder's jobs in order: none comes after giving its thread back.
+                self._connect_error = None
+                # Writes go first. That keeps each holder's jobs in order, since a holder never writes after a release.
                 writes, others = [job for job in jobs if job.writes], [job for job in jobs if not job.writes]
                 outcomes = [*self._commit(writes), *(self._attempt(job.work) for job in others)]
-                if not (self._holders or self.store.linger) and self._jobs.empty():
+                if not (self._holders or self.store.idle_seconds) and self._jobs.empty():
                     self._disconnect()
             for job, outcome in zip([*writes, *others], outcomes, strict=True):
                 (job.done.set_exception if isinstance(outcome, Exception) else job.done.set_result)(outcome)
 
     def _next_jobs(self) -> list[_Job]:
-        """All that are waiting. None if the thread has been idle long enough to end."""
+        """All the jobs that are waiting, or an empty list once the thread has been idle long enough to end."""
         while True:
             with contextlib.suppress(queue.Empty):
-                first = self._jobs.get(timeout=None if self._holders else self.store.linger or 0.1)
+                first = self._jobs.get(timeout=None if self._holders else self.store.idle_seconds or 0.1)
                 return [first, *(self._jobs.get() for _ in range(self._jobs.qsize()))]
             with self._working, self._starting:
                 if self._jobs.empty():
@@ -125,16 +126,16 @@ class Clerk:
         if not writes:
             return []
         if not self._connected:
-            return [self.lost() for _ in writes]
+            return [self.lost_error() for _ in writes]
         try:
             with self.store.transaction(write=True):
                 for job in writes:
                     job.work()
-        except JournalError as refusal:  # That was about one of them, so the others get a turn of their own.
+        except JournalError as refusal:  # One job was refused, so each is tried again in its own transaction.
             return [refusal] if len(writes) == 1 else [each for job in writes for each in self._commit([job])]
         except Exception as error:
             return [self.store.explain(error) for _ in writes]
-        return [None if self.store.landed() else self.lost() for _ in writes]
+        return [None if self.store.commit_is_reachable() else self.lost_error() for _ in writes]
 
     def _attempt(self, work: Callable[[], T]) -> T | Exception:
         try:
@@ -145,26 +146,26 @@ class Clerk:
             return self.store.explain(error)
 
 
-_clerks: weakref.WeakSet[Clerk] = weakref.WeakSet()
+_instances: weakref.WeakSet[DatabaseThread] = weakref.WeakSet()
 _forking = threading.local()
 
 
 def _before_fork() -> None:
-    _forking.clerks = sorted(_clerks, key=id)
-    for clerk in _forking.clerks:
-        clerk._working.acquire()
-        clerk.store.before_fork()
+    _forking.paused = sorted(_instances, key=id)
+    for database in _forking.paused:
+        database._working.acquire()
+        database.store.before_fork()
 
 
 def _after_fork_in_parent() -> None:
-    while _forking.clerks:
-        _forking.clerks.pop()._working.release()
+    while _forking.paused:
+        _forking.paused.pop()._working.release()
 
 
 def _after_fork_in_child() -> None:
-    for clerk in _forking.clerks:
-        clerk.store.after_fork()
-        clerk._reset()
+    for database in _forking.paused:
+        database.store.after_fork()
+        database._reset()
 
 
 if hasattr(os, "register_at_fork"):
