@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from sekisho import Agent, Budget, Call, Content, Context, File, Harness, JournalError, Usage, tool
 from sekisho.context import Summarize
-from sekisho.journal import codec, open_journal, store
+from sekisho.journal import codec, open_journal, schema
 from sekisho.models import ContextLengthError, UnavailableError
 from sekisho.testing import ScriptedModel, call
 from sekisho.transcript import Reply, System, ToolResult
@@ -127,7 +127,7 @@ def write(folder):
     (folder / "reserved.txt").write_text(f"{done[0]}\n")
     for thread in {run.thread for run in journal.runs()}:
         (folder / f"{thread}.jsonl").write_bytes(journal.export(thread=thread))
-    tables = (*store.TABLES, f"CREATE TABLE sekisho_format AS SELECT {codec.FORMAT} AS version")
+    tables = (*schema.statements_after(0), f"CREATE TABLE sekisho_format AS SELECT {codec.FORMAT} AS version")
     (folder / "postgres.sql").write_text("".join(f"{each};\n" for each in tables))
     (folder / "runs.db-lock").unlink()
 

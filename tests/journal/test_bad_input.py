@@ -26,17 +26,6 @@ def path(tmp_path):
     return tmp_path / "home" / "runs.db"
 
 
-@pytest.fixture
-def sql(request):
-    def execute(place, statement):
-        if "://" in str(place):
-            return request.getfixturevalue("postgres").sql(statement, place)
-        with contextlib.closing(sqlite3.connect(place, isolation_level=None)) as connection:
-            return connection.execute(statement).fetchall()
-
-    return execute
-
-
 def stopped_by(trouble, place, message):
     """Runs an agent that meets trouble just before its write. Gives the agent, and the list of writes made."""
     paid, troubles = [], [trouble]
@@ -189,14 +178,14 @@ def test_a_corrupt_file_is_refused_untouched(path, damage):
 
 def test_a_newer_file_is_refused_untouched(path, sql):
     talker(path).run("Hi.", thread="t")
-    sql(path, "PRAGMA user_version = 2")
-    assert_refused_untouched(path, "newer Sekisho, in format 2")
+    sql(path, "PRAGMA user_version = 99")
+    assert_refused_untouched(path, "newer Sekisho, in format 99")
 
 
 def test_a_newer_database_is_refused(postgres):
     talker(url := postgres.new_journal()).run("Hi.", thread="t")
-    postgres.sql("UPDATE sekisho_format SET version = 2", url)
-    assert_refused(url, "newer Sekisho, in format 2")
+    postgres.sql("UPDATE sekisho_format SET version = 99", url)
+    assert_refused(url, "newer Sekisho, in format 99")
 
 
 @pytest.mark.parametrize("mode", ["delete", "wal"])
@@ -305,7 +294,7 @@ def test_an_export_as_an_editor_saves_it(export):
         (lambda data: b"", "does not begin as an export does"),
         (lambda data: data.partition(b"\n")[2], "does not begin as an export does"),
         (lambda data: data.decode().encode("utf-16"), "is in UTF-16"),
-        (lambda data: data.replace(b'"format":1', b'"format":2'), "newer Sekisho"),
+        (lambda data: data.replace(b'"format":', b'"format":9'), "newer Sekisho"),
         (lambda data: data[:-9], "damaged at line 6"),
         (lambda data: data.replace(b'"User"', b'"Pickle"'), "damaged at line 3"),
         (lambda data: data.rstrip().rpartition(b"\n")[0], "has 4 entries of 5"),

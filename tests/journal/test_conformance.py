@@ -105,7 +105,7 @@ def test_an_export_carries_the_thread_to_another_journal(journal, tmp_path):
     earlier = talker(source).run("Hi.", thread="t")
     paused = cashier(source, approval=True).run("Pay.", thread="t", state={"books": str(tmp_path / "books")})
     (path := tmp_path / "run.jsonl").write_bytes(source.export(paused.run_id))
-    assert json.loads(path.read_text().splitlines()[0])["format"] == 1
+    assert json.loads(path.read_text().splitlines()[0])["format"] == 2
 
     journal.restore(source.export(earlier.run_id))
     assert journal.restore(path) == journal.restore(str(path)) == source.info(paused.run_id)

@@ -1,12 +1,8 @@
 """What each released format stored still opens, whole, and its runs go on. `shop.py` wrote the folders."""
 
-import contextlib
 import json
 import re
-import shutil
-import sqlite3
 import typing
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -14,9 +10,8 @@ import pytest
 from sekisho.journal import codec, open_journal
 from sekisho.testing import ScriptedModel, replay
 from sekisho.transcript import AnyEntry
+from tests.journal.copies import FORMATS, copy_to_postgres, copy_to_sqlite
 from tests.journal.shop import Receipt, shop
-
-FORMATS = Path(__file__).with_name("formats")
 
 
 @pytest.fixture(params=range(1, codec.FORMAT + 1))
@@ -26,23 +21,14 @@ def folder(request):
 
 @pytest.fixture(params=["sqlite", "postgres", "export"])
 def stored(request, folder, tmp_path):
-    """A copy of the stored journal. PostgreSQL gets that format's tables, and the rows of the SQLite file."""
-    path = shutil.copy(folder / "runs.db", tmp_path)
     if request.param == "sqlite":
-        return open_journal(path)
-    if request.param == "export":
-        journal = open_journal(None)
-        for export in folder.glob("*.jsonl"):
-            journal.restore(export)
-        return journal
-    url = (server := request.getfixturevalue("postgres")).new_journal()
-    with server.connect(url) as target, contextlib.closing(sqlite3.connect(path)) as source:
-        target.execute((folder / "postgres.sql").read_text())
-        for table in ("sekisho_runs", "sekisho_entries"):
-            with target.cursor().copy(f"COPY {table} FROM STDIN") as copy:
-                for row in source.execute(f"SELECT * FROM {table}"):
-                    copy.write_row(row)
-    return open_journal(url)
+        return open_journal(copy_to_sqlite(folder, tmp_path))
+    if request.param == "postgres":
+        return open_journal(copy_to_postgres(folder, request.getfixturevalue("postgres")))
+    journal = open_journal(None)
+    for export in folder.glob("*.jsonl"):
+        journal.restore(export)
+    return journal
 
 
 def test_every_run_opens_with_every_field(stored, folder):

@@ -13,7 +13,7 @@ import msgspec
 from sekisho.errors import JournalError
 from sekisho.transcript import AnyEntry, Entry, Record
 
-FORMAT = 1
+FORMAT = 2
 MAX_ENTRY_BYTES = 256 * 2**20
 
 Source = str | os.PathLike[str] | bytes
@@ -31,7 +31,7 @@ class Header(msgspec.Struct):
 def check_format(found: int, name: str) -> None:
     if found > FORMAT:
         raise JournalError(
-            f"{name} was written by a newer Sekisho, in format {found}; this one reads format {FORMAT}. "
+            f"{name} was written by a newer Sekisho, in format {found}; this one reads up to {FORMAT}. "
             "It was left untouched. Upgrade Sekisho."
         )
 

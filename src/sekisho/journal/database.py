@@ -1,6 +1,5 @@
 """A journal in SQL: one row for each entry, and one for each run. SQLite and PostgreSQL run the same statements."""
 
-import zlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -8,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from sekisho.errors import BusyError
-from sekisho.journal import codec
+from sekisho.journal import codec, schema
 from sekisho.journal.base import Journal, Writer, deletion_start, run_exists
 from sekisho.journal.database_thread import DatabaseThread
 from sekisho.journal.info import RunInfo, RunSpan, spans_after
@@ -59,8 +58,9 @@ class DatabaseJournal(Journal):
         def delete() -> None:
             self._database.acquire(thread, delete)
             try:
-                with self._store.transaction(write=True):
+                with self._store.reading():
                     cut = thread, deletion_start(_latest(self._store, thread), run_id)
+                with self._store.writing():
                     self._store.execute("DELETE FROM sekisho_runs WHERE thread = ? AND start >= ?", cut)
                     self._store.execute("DELETE FROM sekisho_entries WHERE thread = ? AND position >= ?", cut)
             finally:
@@ -73,7 +73,7 @@ class DatabaseJournal(Journal):
             if not self._store.exists():
                 return if_absent
             self._database.connect()
-            with self._store.transaction(write=False):
+            with self._store.reading():
                 return query()
 
         return await self._database.run(look)
@@ -91,7 +91,7 @@ class _Writer(Writer):
 
     def acquire(self) -> None:
         self._database.acquire(self._thread, self)
-        with self._store.transaction(write=False):
+        with self._store.reading():
             self._last = _latest(self._store, self._thread)
             self.entries = _entries(self._store, self._thread, 0, self._end)
             beyond = "SELECT 1 FROM sekisho_entries WHERE thread = ? AND position >= ? LIMIT 1"
@@ -105,7 +105,7 @@ class _Writer(Writer):
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
         if spans := spans_after(self._last, self._thread, entries):
             encoded = enumerate(map(codec.encode, entries), self._end)
-            rows = [(self._thread, position, zlib.crc32(data), data.decode()) for position, data in encoded]
+            rows = [(self._thread, position, schema.checksum(data), data.decode()) for position, data in encoded]
             await self._database.write(lambda: self._insert(spans, rows))
             self._last = spans[-1]
 
@@ -159,7 +159,7 @@ def _entries(store: Store, thread: str, start: int, stop: int) -> tuple[Entry, .
     entries: list[Entry] = []
     for position, checksum, stored in store.execute(query, [thread, start, stop]).fetchall():
         data = stored if isinstance(stored, bytes) else str(stored).encode()
-        if position != start + len(entries) or checksum != zlib.crc32(data):
+        if position != start + len(entries) or not schema.verified_format(data, checksum):
             break
         try:
             entries.append(codec.decode(data))

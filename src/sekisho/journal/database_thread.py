@@ -128,7 +128,7 @@ class DatabaseThread:
         if not self._connected:
             return [self.lost_error() for _ in writes]
         try:
-            with self.store.transaction(write=True):
+            with self.store.writing():
                 for job in writes:
                     job.work()
         except JournalError as refusal:  # One job was refused, so each is tried again in its own transaction.

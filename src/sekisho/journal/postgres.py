@@ -11,8 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sekisho.errors import JournalError, require
-from sekisho.journal import codec
-from sekisho.journal.store import TABLES, WAIT_SECONDS, Store, lock_number
+from sekisho.journal.store import WAIT_SECONDS, Store, lock_number
 
 # In any other shape, a part of the password could be taken for the host or the port, and be quoted in an error.
 _URL = re.compile(r"\w+://([^@/?]*@)?(?P<place>((\[[^]@]*\]|[^@/?:,[]*)(:\d*)?(,|(?=[/?]|$)))+(/[^@?]*)?)(\?[^@]*)?")
@@ -40,7 +39,7 @@ _SERVER = f"""
 _REMEDIES = {
     "53100": "Free some space on the server's disk and try again.",
     "55P03": f"Another program has had its tables locked for {WAIT_SECONDS} seconds. End its transaction.",
-    "42501": "Grant this role the use of the sekisho_ tables and, the first time, the right to create them.",
+    "42501": "Let this role read and write all three sekisho_ tables and, the first time, create them.",
 }
 
 
@@ -68,9 +67,7 @@ class PostgresStore(Store):
         if self._tables() is None:
             self._create()
         self._scope = self._tables()  # Advisory locks span a database, which may have a journal in each schema.
-        if (version := self._version()) is None:
-            raise self.corrupt("its format version is missing")
-        codec.check_format(version, f"The journal {self.name}")
+        self.check_format()
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -79,7 +76,7 @@ class PostgresStore(Store):
 
     def is_intact(self) -> bool:
         try:
-            return self._version() == codec.FORMAT  # A newer Sekisho may have upgraded it meanwhile.
+            return bool(self._tables() == self._scope)
         except Exception:
             return False
 
@@ -96,6 +93,15 @@ class PostgresStore(Store):
 
     def unlock(self, thread: str) -> None:
         self.execute("SELECT pg_advisory_unlock(?)", [self._number(thread)])
+
+    def stored_format(self, *, lock: bool = False) -> int:
+        row = self.execute(f"SELECT version FROM sekisho_format {'FOR UPDATE' if lock else ''}").fetchone()
+        if row is None:
+            raise self.corrupt("its format version is missing")
+        return int(row[0])
+
+    def set_format(self, version: int) -> None:
+        self.execute("UPDATE sekisho_format SET version = ?", [version])
 
     def before_fork(self) -> None:
         pass
@@ -116,9 +122,6 @@ class PostgresStore(Store):
     def _number(self, thread: str) -> int:
         return lock_number(f"{self._scope}/{thread}")
 
-    def _version(self) -> int | None:
-        return next((version for (version,) in self.execute("SELECT version FROM sekisho_format")), None)
-
     def _tables(self) -> int | None:
         """A number that tells this journal from others in the database, if its tables exist."""
         found = self.execute("SELECT oid FROM pg_class WHERE relname = 'sekisho_format' AND pg_table_is_visible(oid)")
@@ -130,5 +133,5 @@ class PostgresStore(Store):
         with self.transaction(write=True):
             self.execute("SELECT pg_advisory_xact_lock(?)", [lock_number("sekisho")])
             if self._tables() is None:
-                for statement in (*TABLES, f"CREATE TABLE sekisho_format AS SELECT {codec.FORMAT} AS version"):
-                    self.execute(statement)
+                self.execute("CREATE TABLE sekisho_format AS SELECT 0 AS version")
+                self.migrate()

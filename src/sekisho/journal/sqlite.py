@@ -5,16 +5,16 @@ import errno
 import os
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from sekisho.errors import JournalError
-from sekisho.journal import codec, locks
-from sekisho.journal.store import TABLES, WAIT_SECONDS, Store, lock_number
+from sekisho.journal import locks
+from sekisho.journal.store import WAIT_SECONDS, Store, lock_number
 
 APPLICATION_ID = int.from_bytes(b"Seki")
-CREATING = 2**62  # A byte of the lock file that no thread has.
+SETTING_UP = 2**62  # A byte of the lock file that no thread has.
 
 
 class SQLiteStore(Store):
@@ -26,6 +26,7 @@ class SQLiteStore(Store):
         self.name = path
         self._connection: sqlite3.Connection | None = None
         self._locked: set[str] = set()
+        self._immutable = False  # Whether the connection takes no locks and assumes that nobody writes.
 
     def exists(self) -> bool:
         return os.path.exists(self.name)
@@ -35,12 +36,10 @@ class SQLiteStore(Store):
         self._lock_file = f"{self._path}-lock"
         if self._path.is_dir():
             raise JournalError(f"{self.name} is a folder. Name a file for the journal, such as runs.db in it.")
+        self._in_wal_mode = False
         if not self._path.exists() or self._is_blank():
             self._create()
         self._identity = self._path.stat()
-        # A copy made by VACUUM INTO has lost this setting.
-        self.execute("PRAGMA journal_mode = WAL").fetchone()
-        self.execute("SELECT 1 FROM sekisho_runs LIMIT 1").fetchone()
 
     def close(self) -> None:
         self._disconnect()
@@ -53,11 +52,24 @@ class SQLiteStore(Store):
 
     def is_intact(self) -> bool:
         try:
-            return os.path.samestat(self._identity, self._path.stat()) and (
-                self._connection is None or os.path.exists(f"{self._path}-wal")
-            )
+            same_file = os.path.samestat(self._identity, self._path.stat())
         except OSError:
             return False
+        if self._immutable:
+            return same_file and not self._has_log() and not self._was_modified()
+        needs_log = self._in_wal_mode and self._connection is not None
+        return same_file and (self._has_log() or not needs_log)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            with super().reading():
+                yield
+        finally:
+            if self._immutable and self._was_modified():
+                raise JournalError(
+                    f"The journal {self.name} changed while it was read without write access. Try again."
+                )
 
     def execute(self, statement: str, parameters: Sequence[Any] = ()) -> sqlite3.Cursor:
         return self._connected().execute(statement, parameters)
@@ -66,6 +78,8 @@ class SQLiteStore(Store):
         return self._connected().executemany(statement, rows).rowcount
 
     def lock(self, thread: str) -> bool:
+        if not self._in_wal_mode and self._is_writable():
+            self._enter_wal_mode()
         if got := locks.acquire(self._lock_file, lock_number(thread)):
             self._locked.add(thread)
         return got
@@ -73,6 +87,12 @@ class SQLiteStore(Store):
     def unlock(self, thread: str) -> None:
         self._locked.remove(thread)
         locks.release(self._lock_file, lock_number(thread))
+
+    def stored_format(self, *, lock: bool = False) -> int:
+        return int(self.execute("PRAGMA user_version").fetchone()[0])  # Any write transaction locks the whole file.
+
+    def set_format(self, version: int) -> None:
+        self.execute(f"PRAGMA user_version = {version}")
 
     def before_fork(self) -> None:
         """A connection that crosses a fork can corrupt the file. The next statement makes a new one."""
@@ -99,7 +119,11 @@ class SQLiteStore(Store):
 
     def _connected(self) -> sqlite3.Connection:
         if self._connection is None:
-            address = f"{self._path.as_uri()}?mode=rw"
+            # SQLite makes side files even to read. Without write access it either cannot, or leaves read-only ones
+            # behind that stop later writers. A file with no log is complete, so it can be read without them.
+            self._immutable = not (self._is_writable() or self._has_log())
+            self._modified = self._path.stat().st_mtime_ns
+            address = f"{self._path.as_uri()}?{'immutable=1' if self._immutable else 'mode=rw'}"
             self._connection = sqlite3.connect(
                 address, WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
             )
@@ -114,13 +138,23 @@ class SQLiteStore(Store):
         if connection:
             connection.close()
 
+    def _is_writable(self) -> bool:
+        effective = os.access in os.supports_effective_ids
+        return all(os.access(each, os.W_OK, effective_ids=effective) for each in (self._path, self._path.parent))
+
+    def _has_log(self) -> bool:
+        return os.path.exists(f"{self._path}-wal")
+
+    def _was_modified(self) -> bool:
+        return self._path.stat().st_mtime_ns != self._modified
+
     def _is_blank(self) -> bool:
         """False for a journal that this version can use. Any other file with something in it is refused."""
         owner, version, tables = self.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         ).fetchone()
         if owner == APPLICATION_ID:
-            codec.check_format(version, f"The journal {self.name}")
+            self.check_format()
         elif owner or version or tables:
             raise self._not_a_journal("is another program's SQLite file, not a Sekisho journal")
         elif self._path.stat().st_size == 1:  # SQLite takes such a file for an empty one.
@@ -130,23 +164,35 @@ class SQLiteStore(Store):
     def _create(self) -> None:
         self._disconnect()  # Closing a descriptor of the file, as `touch` does, would drop a connection's locks.
         self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        deadline = time.monotonic() + WAIT_SECONDS
-        while not locks.acquire(self._lock_file, CREATING):
-            if time.monotonic() > deadline:
-                raise self._locked_out()
-            time.sleep(0.01)
-        try:
+        with self._setup_lock():
             with contextlib.suppress(FileExistsError):
                 self._path.touch(0o600, exist_ok=False)
             if self._is_blank():
                 self._path.chmod(0o600)  # It may have been made for us. SQLite gives its side files the same mode.
                 self.execute("PRAGMA journal_mode = WAL").fetchone()
                 with self.transaction(write=True):
-                    marks = f"PRAGMA application_id = {APPLICATION_ID}", f"PRAGMA user_version = {codec.FORMAT}"
-                    for statement in (*TABLES, *marks):
-                        self.execute(statement)
+                    self.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                    self.migrate()
+
+    def _enter_wal_mode(self) -> None:
+        """A copy made by VACUUM INTO has lost this setting. Restoring it changes the file, so only a writer does."""
+        if self.execute("PRAGMA journal_mode").fetchone()[0] != b"wal":
+            with self._setup_lock():
+                self.execute("PRAGMA journal_mode = WAL").fetchone()
+        self.execute("SELECT 1 FROM sekisho_runs LIMIT 1").fetchone()  # The first read creates the log.
+        self._in_wal_mode = True
+
+    @contextlib.contextmanager
+    def _setup_lock(self) -> Iterator[None]:
+        deadline = time.monotonic() + WAIT_SECONDS
+        while not locks.acquire(self._lock_file, SETTING_UP):
+            if time.monotonic() > deadline:
+                raise self._locked_out()
+            time.sleep(0.01)
+        try:
+            yield
         finally:
-            locks.release(self._lock_file, CREATING)
+            locks.release(self._lock_file, SETTING_UP)
 
     def _not_a_journal(self, finding: str) -> JournalError:
         return JournalError(f"{self.name} {finding}. It was left untouched. Name another file.")

@@ -7,18 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sekisho.errors import JournalError
+from sekisho.journal import codec, schema
 
 WAIT_SECONDS = 10  # For a connection, or for a database that someone else has locked.
-
-TABLES = (
-    """CREATE TABLE sekisho_runs (
-        id TEXT PRIMARY KEY, thread TEXT NOT NULL, start BIGINT NOT NULL, stop BIGINT NOT NULL,
-        started DOUBLE PRECISION NOT NULL, status TEXT NOT NULL, info TEXT NOT NULL, UNIQUE (thread, start))""",
-    "CREATE INDEX sekisho_runs_by_age ON sekisho_runs (started, id)",
-    """CREATE TABLE sekisho_entries (
-        thread TEXT NOT NULL, position BIGINT NOT NULL, checksum BIGINT NOT NULL, entry TEXT NOT NULL,
-        PRIMARY KEY (thread, position))""",
-)
 
 
 class Store(ABC):
@@ -28,6 +19,7 @@ class Store(ABC):
     idle_seconds: float  # Seconds for which an idle connection is kept.
     begin_write: str
     begin_read: str
+    _format = 0  # As last seen through this connection.
 
     @abstractmethod
     def open(self) -> None:
@@ -57,6 +49,13 @@ class Store(ABC):
     def unlock(self, thread: str) -> None: ...
 
     @abstractmethod
+    def stored_format(self, *, lock: bool = False) -> int:
+        """The journal's format number. With `lock`, nobody else can change it until this write transaction ends."""
+
+    @abstractmethod
+    def set_format(self, version: int) -> None: ...
+
+    @abstractmethod
     def explain(self, error: Exception) -> JournalError:
         """Turn a driver's error into one that names the cause and the remedy."""
 
@@ -74,6 +73,35 @@ class Store(ABC):
     def commit_is_reachable(self) -> bool:
         """Whether the next process to open the journal will find the commit just made."""
         return True
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """A snapshot of the journal. A newer Sekisho may migrate it at any time, so each one checks the format."""
+        with self.transaction(write=False):
+            self.check_format()
+            yield
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """A write transaction, which first migrates an older journal. A crash or a refusal undoes both together."""
+        with self.transaction(write=True):
+            if self._format < codec.FORMAT:
+                self.migrate()
+            yield
+        self._format = codec.FORMAT
+
+    def check_format(self, *, lock: bool = False) -> int:
+        version = self.stored_format(lock=lock)
+        codec.check_format(version, f"The journal {self.name}")
+        self._format = version
+        return version
+
+    def migrate(self) -> None:
+        """Inside a write transaction. Of several processes that try at once, the later ones find nothing to do."""
+        if (version := self.check_format(lock=True)) < codec.FORMAT:
+            for statement in schema.statements_after(version):
+                self.execute(statement)
+            self.set_format(codec.FORMAT)
 
     @contextlib.contextmanager
     def transaction(self, *, write: bool) -> Iterator[None]:
