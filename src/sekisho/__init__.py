@@ -2,7 +2,7 @@
 
 from sekisho.agent import Agent
 from sekisho.assistant import ThreadId
-from sekisho.errors import BusyError, DefinitionError, JournalError, SekishoError, ToolError
+from sekisho.errors import BusyError, DefinitionError, JournalError, SekishoError, ToolError, UncertainError
 from sekisho.harness.budget import Budget
 from sekisho.harness.hooks import Harness
 from sekisho.result import NotDoneError, Result
@@ -27,6 +27,7 @@ __all__ = [
     "ThreadId",
     "Tool",
     "ToolError",
+    "UncertainError",
     "Usage",
     "tool",
 ]

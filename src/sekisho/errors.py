@@ -16,6 +16,10 @@ class ToolError(SekishoError):
     """A call did not succeed. Raise it in a tool to give the model just this message; `ctx.call` raises it too."""
 
 
+class UncertainError(ToolError):
+    """Raise it in a write that may or may not have taken effect. The run pauses until someone says which."""
+
+
 class JournalError(SekishoError):
     """The journal cannot be read or written, or does not hold what was asked for."""
 
