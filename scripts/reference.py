@@ -15,7 +15,7 @@ SPECIAL = {"__init__", "__enter__", "__aenter__", "__iter__", "__bool__"}
 KEYWORDS = {
     "sekisho": "tools.contract:Terms",
     "sekisho.models": "hosted:Settings providers:OpenAISettings providers:ChatSettings providers:ResponsesSettings "
-    "providers:AzureSettings providers:AnthropicSettings",
+    "providers:AzureSettings providers:AnthropicSettings ollama:OllamaSettings",
     "sekisho.sandbox": "policy:Options",
 }
 

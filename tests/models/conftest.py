@@ -4,7 +4,7 @@ import pytest
 
 from tests.models.server import Server
 
-VENDOR_VARIABLES = ("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "OLLAMA_", "GROQ_")
+VENDOR_VARIABLES = ("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "OLLAMA_", "GROQ_", "GEMINI_", "DEEPSEEK_", "MISTRAL_")
 
 
 @pytest.fixture(scope="session")

@@ -53,11 +53,12 @@ def check_chat(body, issued):
             assert role != "system" or position == 0, "a late system message"
             assert (last, role) not in (("user", "user"), ("system", "assistant"), (None, "assistant")), "out of turn"
         assert not (mistral and (last, role) == ("tool", "user")), "a user's turn straight after a tool's"
+        if "deepseek" in model and role == "assistant":
+            assert "reasoning_content" in message, "reasoning was not echoed"
         for call in message.get("tool_calls", ()):
             assert re.fullmatch("[a-zA-Z0-9]{9}" if mistral else ".{1,40}", call["id"]), "a bad id"
             assert re.fullmatch(NAME, call["function"]["name"]), "a bad name in the history"
             assert isinstance(json.loads(call["function"]["arguments"]), dict), "arguments that are no object"
-            assert "deepseek" not in model or "reasoning_content" in message, "reasoning was not echoed"
             assert "gemini" not in model or "extra_content" in call, "an unsigned call"
             open_calls.add(call["id"])
         last = role
@@ -113,6 +114,8 @@ def check_anthropic(body, issued):
     for tool in body.get("tools", ()):
         if "input_schema" in tool:
             check_tool(tool["name"], tool["input_schema"], False)
+            names = tool["input_schema"]["properties"]
+            assert all(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name) for name in names), "a bad property name"
     assert "tool_choice" not in body or body.get("tools"), "a choice among no tools"
     assert json.dumps(body).count('"cache_control"') <= 4, "too many cache markers"
     if "format" in body.get("output_config", {}):

@@ -1,10 +1,11 @@
-"""Against a real llama.cpp server with an instruction-tuned model, where SEKISHO_LLAMA_URL names one."""
+"""Against a real llama.cpp server, where SEKISHO_LLAMA_URL names one. Its model must be able to call tools."""
 
 import os
 
 import pytest
 from pydantic import BaseModel
 
+from sekisho import Agent, tool
 from sekisho.models import ContextLengthError, OpenAIChat, OpenAIResponses
 from sekisho.transcript import Call, Reply, System, ToolResult, User
 from tests.models.talk import LOOKUP, PICTURE
@@ -37,6 +38,20 @@ async def test_calls_results_and_an_image_in_the_history_are_accepted(adapter):
     reply = Reply(calls=(Call("a", "lookup", malformed="{"),))
     messages = [User("Look it up.", (PICTURE,)), reply, ToolResult("a", "Bad arguments.", status="error")]
     assert (await connect(adapter, 16).acomplete(messages, tools=[LOOKUP])).usage.output_tokens
+
+
+async def test_an_agent_makes_a_call_and_uses_its_result(adapter):
+    asked = []
+
+    @tool(effect="read")
+    def door_code(door: str) -> int:
+        """Get the code of a door."""
+        asked.append(door)
+        return 7341
+
+    agent = Agent(connect(adapter), instructions="Use the tool. Be brief.", tools=[door_code])
+    events = [event async for event in agent.stream("What is the code of the front door?")]
+    assert len(asked) == 1 and "front" in asked[0] and "7341" in events[-1].output
 
 
 async def test_a_reply_that_hits_the_limit_says_so(adapter):

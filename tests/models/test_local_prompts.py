@@ -32,7 +32,7 @@ def scripted(tmp_path, monkeypatch):
             return engine.End(10, 5, cut_off=False)
 
         monkeypatch.setattr(weights, "quantised", lambda *_: tmp_path)
-        monkeypatch.setattr(engine.Engine, "generate", generate)
+        monkeypatch.setattr(engine.InferenceEngine, "generate", generate)
         return Local(tmp_path), prompts
 
     return make
@@ -63,6 +63,13 @@ def test_tools_calls_and_results_are_spelt_as_the_template_spells_them(scripted,
     assert "Look a word up." in prompts[0]
     assert ("<tool_call>" in prompts[0]) == (template == templates.PLAIN)
     assert text in prompts[1] and all(f"<{word}>" in prompts[1] for word in words)
+
+
+async def test_thinking_is_reasoning_and_a_call_inside_it_is_not_made(scripted):
+    model, _ = scripted(templates.TAGGED, f"<think>\nPerhaps <call>\n{A}\n</call></think>\nNo need.")
+    *deltas, reply = [event async for event in model.stream(HELLO, tools=[LOOKUP])]
+    assert (reply.text, reply.calls) == ("No need.", ()) and reply.reasoning.startswith("Perhaps <call>")
+    assert "".join(delta.text for delta in deltas if delta.kind == "reasoning") == reply.reasoning
 
 
 async def test_prose_streams_and_the_call_after_it_does_not(scripted):

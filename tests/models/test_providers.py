@@ -79,6 +79,25 @@ async def test_a_missing_key_names_the_variable_to_set(offline, make, variable):
         await make().acomplete(HELLO)
 
 
+@pytest.mark.parametrize(
+    ("vendor", "url"),
+    [
+        ("gemini", "https://generativelanguage.googleapis.com/v1beta/openai"),
+        ("groq", "https://api.groq.com/openai/v1"),
+        ("deepseek", "https://api.deepseek.com/v1"),
+        ("mistral", "https://api.mistral.ai/v1"),
+        ("openrouter", "https://openrouter.ai/api/v1"),
+    ],
+)
+async def test_a_vendors_string_uses_its_own_address_and_key(offline, monkeypatch, vendor, url):
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "another")
+    monkeypatch.setenv(f"{vendor.upper()}_API_KEY", KEY)
+    with pytest.raises(InterruptedError) as caught:
+        await resolve(f"{vendor}:org/model:free").acomplete(HELLO)
+    assert (caught.value.args[0], caught.value.args[1]["authorization"]) == (f"{url}/chat/completions", BEARER[1])
+
+
 async def test_openais_key_does_not_go_to_another_vendor(offline, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with pytest.raises(AuthenticationError, match="Set GROQ_API_KEY"):

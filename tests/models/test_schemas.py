@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 import jsonschema_rs
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
-from sekisho.models.schemas import drop_added_nulls, strict_schema, tool_schema
+from sekisho.models.schemas import ANTHROPIC_STRICT, OPENAI_STRICT, drop_added_nulls, strict_schema, tool_schema
 from sekisho.transcript import ToolSpec
 from tests.models.rules import check_strict, check_tool
 from tests.models.server import FORMATS
@@ -138,14 +138,15 @@ SCHEMAS = st.recursive(
 )
 
 
+@example({"$ref": "#"}, True, True, None)
 @given(SCHEMAS, SCHEMAS, SCHEMAS, st.sampled_from([None, 1, [None], {"a": None}]))
 def test_any_schema_gives_an_acceptable_one_or_none(root, child, definition, value):
     for schema in (root if isinstance(root, dict) else {}, {"type": "object", "properties": {"a": child}}):
         schema = {**schema, "$defs": {"a": definition}}
         before = json.dumps(schema)
         check_tool("tool", tool_schema(schema), strict=False)
-        for require_all in (True, False):
-            if strict := strict_schema(schema, require_all=require_all, recursion=require_all):
-                check_strict(strict, require_all=require_all)
+        for rules in (OPENAI_STRICT, ANTHROPIC_STRICT):
+            if strict := strict_schema(schema, rules):
+                check_strict(strict, require_all=rules.require_all)
                 drop_added_nulls({"a": value}, schema, schema)
         assert json.dumps(schema) == before

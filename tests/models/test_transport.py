@@ -10,6 +10,7 @@ import time
 import traceback
 
 import pytest
+import truststore
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,15 +21,16 @@ from sekisho.models import (
     ModelError,
     QuotaError,
     RateLimitError,
+    Request,
     UnavailableError,
     transport,
 )
 from sekisho.models.sse import EventStream
-from sekisho.transcript import System, User
+from sekisho.transcript import User
 from tests.models.server import FORMATS, KEY, Raw, failure, sse
-from tests.models.talk import HELLO, PICTURE
-from tests.models.test_faults import chunk
-from tests.models.turns import Turn
+from tests.models.talk import HELLO
+from tests.models.test_faults import chunk, fragment
+from tests.models.turns import WRITERS, Turn
 
 
 @pytest.fixture
@@ -61,6 +63,17 @@ async def test_the_servers_own_delay_is_taken(server, waits):
     server.will(*(failure(429, **headers) for headers in asked), failure(429, retry_after="soon"))
     await server.model(retries=4).acomplete(HELLO)
     assert waits[:2] == [0.25, 1.5] and 20 < waits[2] <= 100 and 3 <= waits[3] <= 4
+
+
+async def test_geminis_delay_is_read_from_the_body(server, waits):
+    def busy(delay):
+        details = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": delay}]
+        return Raw(json.dumps([{"error": {"code": 429, "message": "Slow down.", "details": details}}]), 429)
+
+    server.will(busy("21s"), busy("0.5s"), busy("78413s"))
+    with pytest.raises(RateLimitError):
+        await server.model("gemini", retries=5).acomplete(HELLO)
+    assert waits == [21, 0.5, None]
 
 
 async def test_a_delay_is_really_waited(server):
@@ -148,6 +161,80 @@ async def test_a_stalled_stream_times_out(server, filler):
         await streamed(server.model(timeout=0.2, retries=0))
 
 
+@pytest.mark.parametrize(
+    ("kind", "opening", "empty"),
+    [
+        ("chat", [], [chunk(), chunk(content=""), chunk(role="assistant"), {"choices": []}]),
+        ("chat", [fragment("clock", "{", id="a")], [fragment("clock", "", id="a")]),
+        ("responses", [], [{"type": "response.output_text.delta", "delta": ""}, {"type": "response.in_progress"}]),
+        (
+            "anthropic",
+            [{"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}],
+            [{"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": ""}}],
+        ),
+    ],
+)
+async def test_empty_deltas_are_no_progress(server, kind, opening, empty):
+    server.will(sse(*opening, *[0.02, *empty] * 500))
+    with pytest.raises(UnavailableError, match="no progress"):
+        await streamed(server.model(kind, timeout=0.2, retries=0))
+
+
+@pytest.mark.parametrize("kind", ["chat", "responses", "anthropic"])
+async def test_a_calls_arguments_are_progress(server, kind):
+    async def slowly():
+        _, events = WRITERS[kind](Turn(calls=[("clock", {})]), server.bodies[0], {})
+        spaces = {
+            "chat": fragment(arguments=" ", index=0),
+            "responses": {"type": "response.function_call_arguments.delta", "delta": " "},
+            "anthropic": {"type": "content_block_delta", "index": 0, "delta": {"partial_json": " "}},
+        }
+        before = {"chat": 2, "responses": 0, "anthropic": 3}[kind]
+        return sse(*events[:before], *[spaces[kind], 0.05] * 30, *events[before:])
+
+    server.will(slowly)
+    assert (await server.model(kind, timeout=1, retries=0).acomplete(HELLO)).calls[0].name == "clock"
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+async def test_a_request_that_may_outlast_the_timeout_is_streamed(server, kind):
+    for limit, settings in (
+        (21_000, {}),
+        (22_000, {}),
+        (1000, {"timeout": 20}),
+        (22_000, {"quirks": {"stream": "never"}}),
+    ):
+        reply = await server.model(kind, **settings).respond(Request(HELLO, max_tokens=limit))
+        assert (reply.text, reply.usage.total_tokens) == ("OK", 120)
+    assert [body.get("stream", False) for body in server.bodies] == [False, True, True, False]
+
+
+async def test_a_request_that_timed_out_is_streamed_the_next_time(server, waits):
+    server.will(Raw([60.0]))
+    await server.model("llama", timeout=1, max_tokens=20).acomplete(HELLO)
+    assert [body.get("stream", False) for body in server.bodies[:2]] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("answer", "billed"),
+    [
+        (Raw([60.0]), True),
+        (Raw([b'{"choi', None]), True),
+        (sse(chunk(content="Half")), True),
+        (sse(chunk(content="Half"), b"data: {garbled\n\n"), True),
+        (failure(504), True),
+        (failure(500), False),
+        (failure(429), False),
+        (sse({"error": {"code": 502, "message": "Busy."}}), False),
+    ],
+)
+async def test_an_attempt_that_the_server_may_have_worked_on_is_possibly_billed(server, answer, billed):
+    server.will(answer)
+    with pytest.raises(ModelError) as caught:
+        await server.model("llama", timeout=1, retries=0).acomplete(HELLO)
+    assert caught.value.possibly_billed is billed
+
+
 async def test_a_stream_that_progresses_may_outlast_the_timeout(server):
     server.will(sse(*[chunk(content="."), 0.05] * 40, "[DONE]", 60.0))
     assert (await streamed(server.model(timeout=1.5)))[-1].text == "." * 40
@@ -157,8 +244,9 @@ async def test_an_unreachable_server_is_named(server):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
-        with pytest.raises(UnavailableError, match=url):
+        with pytest.raises(UnavailableError, match=url) as caught:
             await server.model(base_url=url, retries=0).acomplete(HELLO)
+    assert not caught.value.possibly_billed
 
 
 async def test_large_requests_and_lines_pass_up_to_the_limit(server, monkeypatch):
@@ -182,25 +270,6 @@ def test_events_survive_any_split_and_line_ending(newline, cuts):
     pieces = filter(None, (body[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)))
     events = [event for piece in pieces for event in stream.feed(piece)] + stream.close()
     assert events == ["関\u2028所".encode(), b"a\nb", b"last"]
-
-
-@pytest.mark.parametrize(
-    ("complaint", "gone", "lasts"),
-    [
-        ("Unsupported value: 'messages[0].role' does not support 'system' with this model.", '"system"', True),
-        ("Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.", '"max_tokens"', True),
-        ("Extra inputs are not permitted: stream_options", "stream_options", True),
-        ("image input is not supported", "image_url", True),
-        ("Could not process image", "image_url", False),
-        ("This response_format type is unavailable now", "response_format", False),
-    ],
-)
-async def test_a_complaint_about_form_is_met_once(server, complaint, gone, lasts):
-    server.will(failure(400, complaint))
-    model, messages = server.model("llama", max_tokens=50, retries=0), [System("Hi."), User("Look.", (PICTURE,))]
-    for _ in range(2):
-        assert [e async for e in model.stream(messages, output={"type": "object", "properties": {}})][-1].text == "OK"
-    assert [gone in json.dumps(body) for body in server.bodies] == [True, False, not lasts]
 
 
 @pytest.mark.parametrize("kind", ["responses", "anthropic"])
@@ -248,6 +317,17 @@ async def test_a_private_authority_is_trusted_through_the_environment(server, mo
         await server.model(base_url=url).acomplete(HELLO)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     assert (await server.model(base_url=url).acomplete(HELLO)).text == "OK"
+
+
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+def test_the_systems_own_certificates_are_used_where_openssl_does_not_read_them(monkeypatch, platform):
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "HTTPS_PROXY", "https_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        context = transport.Route("https://127.0.0.1/v1").ssl
+    assert isinstance(context, truststore.SSLContext) and context.check_hostname
+    assert context.verify_mode == ssl.CERT_REQUIRED
 
 
 async def test_models_share_connections_and_there_is_no_cap_on_them(server):

@@ -82,6 +82,15 @@ def test_judge0_retries_polls_and_a_full_queue_but_never_a_doubtful_submission(j
         assert judge0_server.count("POST", "/") == 1
 
 
+def test_judge0_refuses_files_that_the_server_would_not_unpack(judge0, judge0_server):
+    engine, size = judge0(files=[File("big.bin", bytes(11 << 20))]), "import os; os.path.getsize('big.bin')"
+    with pytest.raises(SandboxError, match=r"at most 10,485,760.*MAX_EXTRACT_SIZE"):
+        engine.execute(size)
+    assert not judge0_server.bodies
+    judge0_server.faults["GET /config_info"] = [web.json_response({"max_extract_size": 20_480})]
+    assert engine.execute(size).value == 11 << 20
+
+
 def test_judge0_refusals_name_the_cause(judge0, judge0_server):
     with pytest.raises(SandboxError, match="JUDGE0_API_KEY"):
         judge0(api_key="wrong").execute("")

@@ -18,17 +18,21 @@ from sekisho.models.names import resolve
 if TYPE_CHECKING:
     from sekisho.models.fallback import Fallback
     from sekisho.models.local import Local
+    from sekisho.models.ollama import Ollama
     from sekisho.models.prices import Prices
     from sekisho.models.providers import Anthropic, AzureOpenAI, OpenAIChat, OpenAIResponses
+    from sekisho.models.quirks import ProviderQuirks
 
 _LOADED_ON_USE = {
     "Anthropic": "providers",
     "AzureOpenAI": "providers",
     "Fallback": "fallback",
     "Local": "local",
+    "Ollama": "ollama",
     "OpenAIChat": "providers",
     "OpenAIResponses": "providers",
     "Prices": "prices",
+    "ProviderQuirks": "quirks",
 }
 
 
@@ -48,9 +52,11 @@ __all__ = [
     "Local",
     "Model",
     "ModelError",
+    "Ollama",
     "OpenAIChat",
     "OpenAIResponses",
     "Prices",
+    "ProviderQuirks",
     "QuotaError",
     "RateLimitError",
     "Request",

@@ -5,15 +5,15 @@ fingerprint of the request that produced it, and the reply goes back with its th
 to that point is the same. That one rule covers notes, hidden tools, trimming and edited instructions.
 """
 
-import base64
 import itertools
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from sekisho.models.anthropic_reader import AnthropicReader, Block
 from sekisho.models.base import OnDelta, Request
-from sekisho.models.codec import Codec, Reader
-from sekisho.models.schemas import tool_schema
+from sekisho.models.codec import Codec, Reader, left_out
+from sekisho.models.files import in_base64, longest_side, media_type, page_count
+from sekisho.models.schemas import ANTHROPIC_STRICT, tool_schema
 from sekisho.models.wire import (
     CONTINUE,
     NO_TEXT,
@@ -21,16 +21,17 @@ from sekisho.models.wire import (
     dumps,
     dumps_each,
     fits_layout,
-    image_type,
     legal_id,
     legal_name,
     request_body,
-    with_images,
 )
 from sekisho.transcript import Call, File, Message, Reply, ToolResult, ToolSpec, User
 
 MIN_THINKING_TOKENS = 1024
+MAX_IMAGES, MAX_FILE_BYTES = 100, 22_000_000  # In one request, which may have 32 MB once they are in base64.
+MANY_IMAGES, MAX_SIDE_AMONG_MANY = 20, 2000
 _CALL_IDS = r"[a-zA-Z0-9_-]{1,64}"
+_WITH_FILES = (User, ToolResult)
 _THINKING = ("thinking", "redacted_thinking")
 _MODULUS = 2**53 - 111  # The largest prime that every JSON reader holds exactly.
 
@@ -50,22 +51,40 @@ def _piece(kind: str, blocks: list[Block], prefix: int | None = None, bare: _Pie
     return _Piece(kind, data, digest(kind.encode() + data), prefix, bare)
 
 
+class _Load(NamedTuple):
+    """What the files of a request add up to."""
+
+    images: int = 0
+    longest_side: int = 0
+    pages: int = 0
+    size: int = 0
+
+    def plus(self, file: File) -> "_Load":
+        load = self._replace(size=self.size + len(file.data))
+        if file.is_image:
+            return load._replace(images=self.images + 1, longest_side=max(self.longest_side, longest_side(file)))
+        return load._replace(pages=self.pages + page_count(file))
+
+    def fits(self, max_pages: int) -> bool:
+        max_images = MANY_IMAGES if self.longest_side > MAX_SIDE_AMONG_MANY else MAX_IMAGES
+        return self.images <= max_images and self.pages <= max_pages and self.size <= MAX_FILE_BYTES
+
+
 class AnthropicCodec(Codec):
     provider = "anthropic"
     path = "messages"
-    max_image_bytes = 3_900_000  # Five MiB once in base64.
-    strict_rules: ClassVar[dict[str, bool]] = {"require_all": False, "recursion": False}
+    strict_rules = ANTHROPIC_STRICT
 
-    def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
+    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
         text, messages = self.split_system(request)
         system = [_piece("head", [_text(text)])] if text else []
         tools = self.once(request.tools, self._tool)
         tools += [_piece("head", [tool]) for tool in self.settings.get("extra", {}).get("tools", ())]
-        history, tail = self._history(messages, self.notes(request))
+        history, tail = self._history(self._within_request_limits(messages), self.notes(request))
         pieces, fingerprint = self._bind([*tools, *system, *history, *tail])
         history = pieces[len(tools) + len(system) :]
         fields = self._fields(request, history, has_tools=bool(tools))
-        fields["stream"] = on_delta is not None or None
+        fields["stream"] = self.streams(request, on_delta) or None
         fields = self.with_extra(fields)
         fields.pop("tools", None)
         self._mark(system or tools, -1)
@@ -80,7 +99,7 @@ class AnthropicCodec(Codec):
         return body, AnthropicReader(self, request, on_delta, fingerprint)
 
     def _fields(self, request: Request, history: list[_Piece], has_tools: bool) -> dict[str, Any]:
-        limit, choice = self.max_tokens(request) or self.habits.default_max_tokens, self.tool_choice(request)
+        limit, choice = self.max_tokens(request) or self.default_max_tokens, self.tool_choice(request)
         fields = {"model": self.name, "max_tokens": limit, **self.chosen("temperature", "top_p", stop="stop_sequences")}
         if has_tools and choice:
             fields["tool_choice"] = {"type": "any" if choice == "required" else choice}
@@ -92,12 +111,32 @@ class AnthropicCodec(Codec):
     def _thinking(self, limit: int, choice: str | None, history: list[_Piece]) -> dict[str, Any] | None:
         if not (wanted := self.settings.get("thinking")):
             return None
-        if self.habits.thinking == "adaptive" or (wanted is True and self.habits.thinking == "either"):
+        if self.quirks.thinking == "adaptive" or (wanted is True and self.quirks.thinking == "either"):
             return {"type": "adaptive"}
         budget = limit // 2 if wanted is True or wanted >= limit else wanted
         if budget < MIN_THINKING_TOKENS or choice == "required" or not _turn_began_with_thinking(history):
             return None
         return {"type": "enabled", "budget_tokens": budget}
+
+    def _within_request_limits(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Files add up as a thread grows, and one too many would fail every later request. The oldest make way."""
+        holders = [(n, each) for n, each in enumerate(messages) if isinstance(each, _WITH_FILES) and each.files]
+        if not holders:
+            return messages
+        limited, load = list(messages), _Load()
+        for position, message in reversed(holders):
+            kept, lines = [], [message.text]
+            for file in message.files:
+                if self.file_tokens(file) is None:
+                    kept.append(file)
+                elif load.plus(file).fits(self.quirks.max_pdf_pages):
+                    kept.append(file)
+                    load = load.plus(file)
+                else:
+                    lines.append(left_out(file, "the request has no room for more files"))
+            if len(kept) < len(message.files):
+                limited[position] = message.replace(text="\n".join(lines), files=tuple(kept))
+        return limited
 
     def _history(self, messages: Sequence[Message], notes: str) -> tuple[list[_Piece], list[_Piece]]:
         """The messages, and what follows them in this request alone."""
@@ -123,7 +162,7 @@ class AnthropicCodec(Codec):
 
     def _bind(self, pieces: list[_Piece]) -> tuple[list[_Piece], int]:
         """The pieces without any thinking whose prefix has changed, and the fingerprint of them all."""
-        fingerprint, is_bound = 0, self.habits.bound_thinking
+        fingerprint, is_bound = 0, self.quirks.bound_thinking
         for position, piece in enumerate(pieces):
             if piece.bare and is_bound and piece.prefix != fingerprint:
                 piece = pieces[position] = piece.bare
@@ -144,21 +183,22 @@ class AnthropicCodec(Codec):
     def _message(self, message: Message) -> _Piece:
         if isinstance(message, Reply):
             return self._turn(message, _unpaired(self._blocks(message), is_open=False))
-        text, images = self.images(message.text, message.files if isinstance(message, User | ToolResult) else ())
-        blocks = [_text(text), *map(_image, images)]
+        text, files = self.attached(message.text, message.files if isinstance(message, _WITH_FILES) else ())
+        blocks = [_text(text), *map(_file, files)]
         if not isinstance(message, ToolResult):
             return _piece("user", blocks)
         result: Block = {"type": "tool_result", "tool_use_id": legal_id(message.call_id, _CALL_IDS)}
-        result["content"] = blocks if images else text
+        result["content"] = blocks if files else text
         if message.status != "ok":  # An error may hold nothing but text.
-            result |= {"is_error": True, "content": with_images(message.text, message.files, 0)[0]}
+            lines = [text, *(left_out(file, "an error can hold no files") for file in files)]
+            result |= {"is_error": True, "content": "\n".join(lines)}
         return _piece("result", [result])
 
     def _blocks(self, reply: Reply) -> list[Block]:
         return _restore(reply, self.raw_of(reply).get("blocks", []))
 
-    def _turn(self, reply: Reply, left_out: list[Block]) -> _Piece:
-        blocks = [block for block in self._blocks(reply) if block not in left_out]
+    def _turn(self, reply: Reply, unpaired: list[Block]) -> _Piece:
+        blocks = [block for block in self._blocks(reply) if block not in unpaired]
         bare = [block for block in blocks if block["type"] not in _THINKING]
         if not bare or blocks[-1]["type"] in _THINKING:
             blocks = bare = bare or [_text(NO_TEXT)]
@@ -171,9 +211,11 @@ def _text(text: str) -> Block:
     return {"type": "text", "text": text}
 
 
-def _image(image: File) -> Block:
-    data = base64.b64encode(image.data).decode()
-    return {"type": "image", "source": {"type": "base64", "media_type": image_type(image), "data": data}}
+def _file(file: File) -> Block:
+    source = {"type": "base64", "media_type": media_type(file), "data": in_base64(file)}
+    if file.is_image:
+        return {"type": "image", "source": source}
+    return {"type": "document", "source": source, "title": file.name}
 
 
 def _use(call: Call) -> Block:

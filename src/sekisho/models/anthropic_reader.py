@@ -76,6 +76,7 @@ class AnthropicReader(Reader):
 
     def _start(self, index: int, block: Block) -> None:
         kind = block["type"]
+        self.progress += 1
         if kind in ("text", "thinking"):
             self._layout[index] = {"type": kind, "characters": 0} | ({"signature": ""} if kind == "thinking" else {})
             self._extend(index, block)
@@ -89,6 +90,7 @@ class AnthropicReader(Reader):
 
     def _extend(self, index: int, delta: Block) -> None:
         stub = self._layout[index]
+        self.progress += bool(delta.get("signature") or delta.get("partial_json"))
         if text := delta.get("text"):
             stub["characters"] += len(text)
             self.say(text)

@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Protocol
 
 from sekisho.concurrency import block_on, events_of
-from sekisho.transcript import Delta, Message, OutputSpec, Record, Reply, ToolChoice, ToolSpec, Usage
+from sekisho.models.files import IMAGE_TOKENS
+from sekisho.transcript import Delta, File, Message, OutputSpec, Record, Reply, ToolChoice, ToolSpec, Usage
 
 OnDelta = Callable[[Delta], None]
 
@@ -32,7 +33,7 @@ class HasSpec(Protocol):
 
 
 Tools = Sequence[ToolSpec | HasSpec]
-Output = type | dict[str, Any] | None
+OutputType = type | dict[str, Any] | None
 
 
 class Model(ABC):
@@ -47,8 +48,17 @@ class Model(ABC):
 
     @property
     def max_output_tokens(self) -> int:
-        """The most output that a budget reserves for one reply. The provider must accept it as `max_tokens`."""
+        """The output that a budget reserves for one reply. The provider must accept it as `max_tokens`."""
         return 4096
+
+    @property
+    def max_output_ceiling(self) -> int:
+        """How far an agent may raise that limit after it has cut a reply off. By default, not at all."""
+        return self.max_output_tokens
+
+    def file_tokens(self, file: File) -> int | None:
+        """The most input tokens that a file can cost, or None if the model is not shown it."""
+        return IMAGE_TOKENS if file.is_image else None
 
     @abstractmethod
     async def respond(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
@@ -58,25 +68,25 @@ class Model(ABC):
         """Dollars for this usage, or None where the price is unknown."""
         return None
 
-    def complete(self, messages: Sequence[Message], *, tools: Tools = (), output: Output = None) -> Reply:
+    def complete(self, messages: Sequence[Message], *, tools: Tools = (), output: OutputType = None) -> Reply:
         """Answer a plain list of messages, with no agent. Nothing is run or validated: check `Reply.stop` first.
 
         `output` is a pydantic model, dataclass, TypedDict or JSON Schema that the reply's text should match.
         """
         return block_on(self.acomplete(messages, tools=tools, output=output))
 
-    async def acomplete(self, messages: Sequence[Message], *, tools: Tools = (), output: Output = None) -> Reply:
+    async def acomplete(self, messages: Sequence[Message], *, tools: Tools = (), output: OutputType = None) -> Reply:
         return await self.respond(_request(messages, tools, output))
 
     def stream(
-        self, messages: Sequence[Message], *, tools: Tools = (), output: Output = None
+        self, messages: Sequence[Message], *, tools: Tools = (), output: OutputType = None
     ) -> AsyncIterator[Delta | Reply]:
         """Yield each `Delta`, then the `Reply`."""
         request = _request(messages, tools, output)
         return events_of(lambda on_delta: self.respond(request, on_delta))
 
 
-def _request(messages: Sequence[Message], tools: Tools, output: Output) -> Request:
+def _request(messages: Sequence[Message], tools: Tools, output: OutputType) -> Request:
     messages = tuple(messages)
     for message in messages:
         if not isinstance(message, Message):

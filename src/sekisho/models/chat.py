@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from sekisho.models.base import OnDelta, Request
 from sekisho.models.codec import CallDraft, Codec, Reader
 from sekisho.models.errors import ModelError, error_from
+from sekisho.models.files import data_url
 from sekisho.models.wire import (
     CONTINUE,
     NO_TEXT,
     dumps,
-    image_url,
     legal_id,
     legal_name,
     loads,
@@ -39,7 +39,7 @@ _ACKNOWLEDGEMENT = dumps({"role": "assistant", "content": "OK."})
 class _Piece(NamedTuple):
     role: str
     data: bytes
-    images: bytes = b""  # A tool message cannot hold images, so they follow its batch in a user message.
+    files: bytes = b""  # A tool message cannot hold files, so they follow its batch in a user message.
 
 
 _END = _Piece("end", b"")
@@ -62,17 +62,19 @@ class ChatCodec(Codec):
     provider = "openai-chat"
     path = "chat/completions"
 
-    def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
-        fields: dict[str, Any] = {"model": self.name, self.habits.max_tokens_field: self.max_tokens(request)}
+    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
+        fields: dict[str, Any] = {"model": self.name, self.quirks.max_tokens_field: self.max_tokens(request)}
         fields |= self._sampling
         if request.tools:
             fields["tool_choice"] = self.tool_choice(request)
+            if not self.quirks.reasoning_with_tools:
+                fields["reasoning_effort"] = self._no_reasoning()
         if request.output and (schema := self.native_output(request)):
             spec = {"name": legal_name(request.output.name), "schema": schema, "strict": True}
             fields["response_format"] = {"type": "json_schema", "json_schema": spec}
-        if on_delta is not None:
+        if self.streams(request, on_delta):
             fields["stream"] = True
-            fields["stream_options"] = {"include_usage": True} if self.habits.stream_usage else None
+            fields["stream_options"] = {"include_usage": True} if self.quirks.stream_options else None
         fields = self.with_extra(fields)
         tools = self.once(request.tools, self._tool) + [dumps(tool) for tool in fields.pop("tools", ())]
         if not tools:
@@ -82,6 +84,14 @@ class ChatCodec(Codec):
     @functools.cached_property
     def _sampling(self) -> dict[str, Any]:
         return self.chosen("temperature", "top_p", "stop", "seed", "reasoning_effort")
+
+    def _no_reasoning(self) -> str:
+        if self.settings.get("reasoning_effort", "none") != "none":
+            raise ModelError(
+                f"{self.name} cannot both reason and use tools on Chat Completions. "
+                'Use the Responses API (openai:NAME, or api="responses" on Azure), or leave out reasoning_effort.'
+            )
+        return "none"
 
     def _tool(self, tool: ToolSpec) -> bytes:
         function = self.function(tool)
@@ -109,7 +119,7 @@ class ChatCodec(Codec):
         if not pieces or pieces[0].role == "assistant":
             pieces.insert(0, _user(CONTINUE))
         if system:
-            pieces.insert(0, _user(system) if self.habits.system == "never" else _system(system))
+            pieces.insert(0, _user(system) if self.quirks.system_messages == "never" else _system(system))
         return pieces
 
     def _in_turns(self, pieces: list[_Piece]) -> list[bytes]:
@@ -117,17 +127,17 @@ class ChatCodec(Codec):
         encoded: list[bytes] = []
         said: list[bytes] = []
         last = ""
-        for role, data, images in [*pieces, _END]:
+        for role, data, files in [*pieces, _END]:
             if role == "user":
                 said.append(data)
                 continue
             if said and role != "tool":
-                if last == "tool" and not self.habits.user_after_tool:
+                if last == "tool" and not self.quirks.user_after_tool:
                     encoded.append(_ACKNOWLEDGEMENT)
                 encoded.append(_merged(said))
                 said = []
-            if images:
-                said.append(images)
+            if files:
+                said.append(files)
             encoded.append(data)
             last = role
         return encoded[:-1]
@@ -137,38 +147,38 @@ class ChatCodec(Codec):
             case Reply():
                 return _Piece("assistant", dumps(self._assistant(message)))
             case ToolResult():
-                text, images = self.images(result_text(message), message.files)
-                call_id = legal_id(message.call_id, self.habits.call_ids)
-                shown = _user(f"The images from call {call_id}:", images).data if images else b""
+                text, files = self.attached(result_text(message), message.files)
+                call_id = legal_id(message.call_id, self.quirks.call_id_pattern)
+                shown = _user(f"The files from call {call_id}:", files).data if files else b""
                 return _Piece("tool", dumps({"role": "tool", "tool_call_id": call_id, "content": text}), shown)
-            case System() if self.habits.system == "anywhere":
+            case System() if self.quirks.system_messages == "anywhere":
                 return _system(message.text)
             case User():
-                return _user(*self.images(message.text, message.files))
+                return _user(*self.attached(message.text, message.files))
             case System() | Feedback():
                 return _user(message.text or NO_TEXT)
 
     def _assistant(self, reply: Reply) -> dict[str, Any]:
         raw = self.raw_of(reply)
         message: dict[str, Any] = {"role": "assistant", "content": reply.text or (None if reply.calls else NO_TEXT)}
+        if self.quirks.reasoning_on_every_turn:
+            message["reasoning_content"] = ""
+        if field := raw.get("reasoning_field"):
+            message[field] = reply.reasoning
         if not reply.calls:
             return message
         opaque = raw.get("calls", ())
         if len(opaque) != len(reply.calls):
-            opaque = [_UNSIGNED if self.habits.needs_signatures else {}] * len(reply.calls)
+            opaque = [_UNSIGNED if self.quirks.thought_signatures else {}] * len(reply.calls)
         message["tool_calls"] = [
             {
-                "id": legal_id(call.id, self.habits.call_ids),
+                "id": legal_id(call.id, self.quirks.call_id_pattern),
                 "type": "function",
                 "function": {"name": legal_name(call.name), "arguments": dumps(call.args).decode()},
                 **extra,
             }
             for call, extra in zip(reply.calls, opaque, strict=True)
         ]
-        if self.habits.needs_reasoning:
-            message["reasoning_content"] = ""
-        if field := raw.get("reasoning_field"):
-            message[field] = reply.reasoning
         return message | raw.get("fields", {})  # type: ignore[no-any-return]
 
 
@@ -176,10 +186,15 @@ def _system(text: str) -> _Piece:
     return _Piece("system", dumps({"role": "system", "content": text}))
 
 
-def _user(text: str, images: Sequence[File] = ()) -> _Piece:
-    parts = [{"type": "image_url", "image_url": {"url": image_url(image)}} for image in images]
-    content = [{"type": "text", "text": text}, *parts] if parts else text
+def _user(text: str, files: Sequence[File] = ()) -> _Piece:
+    content = [{"type": "text", "text": text}, *map(_file, files)] if files else text
     return _Piece("user", dumps({"role": "user", "content": content}))
+
+
+def _file(file: File) -> dict[str, Any]:
+    if file.is_image:
+        return {"type": "image_url", "image_url": {"url": data_url(file)}}
+    return {"type": "file", "file": {"filename": file.name, "file_data": data_url(file)}}
 
 
 def _merged(messages: list[bytes]) -> bytes:
@@ -228,6 +243,7 @@ class ChatReader(Reader):
         elif message := choice.get("message"):
             self._message(message, streamed=False)
         if (reason := choice.get("finish_reason")) and self.stop in (None, "done"):
+            self.progress += self.stop is None
             self.stop = _STOPS.get(reason.lower().partition(":")[0], "error")
             if self.stop == "error":
                 self.error = f"The reply ended with the reason {reason!r}."
@@ -241,7 +257,9 @@ class ChatReader(Reader):
                 self.think(message[field])
                 break
         self._content(message.get("content"))
-        self._refusal += message.get("refusal") or ""
+        if refusal := message.get("refusal"):
+            self._refusal += refusal
+            self.progress += 1
         for fragment in message.get("tool_calls") or ():
             self._call(fragment, streamed)
         for detail in message.get("reasoning_details") or ():
@@ -266,6 +284,7 @@ class ChatReader(Reader):
         if draft is None or _starts_another(draft, call_id, name, function.get("arguments")):
             draft = self._at_index[index] = self._at_index[None] = CallDraft()
             self.calls.append(draft)
+        self.progress += bool(function.get("arguments") or (name and not draft.name))
         draft.id, draft.name = draft.id or call_id, draft.name or name
         draft.add(function.get("arguments"))
         if extra := fragment.get("extra_content"):
@@ -273,6 +292,7 @@ class ChatReader(Reader):
 
     def _detail(self, fragment: dict[str, Any]) -> None:
         """OpenRouter streams each signed block of reasoning in fragments."""
+        self.progress += any(fragment.get(key) for key in ("text", "summary", "data", "signature"))
         details = self._echoed.setdefault("reasoning_details", [])
         continues = details and all(details[-1].get(key) == fragment.get(key) for key in ("type", "index"))
         if not continues or "data" in fragment:
@@ -289,7 +309,7 @@ class ChatReader(Reader):
         return super().reply()
 
     def raw(self) -> dict[str, Any]:
-        if not self.calls:  # Servers want reasoning back only on the way to an answer.
+        if not (self.calls or self.codec.quirks.reasoning_on_every_turn):  # Most want it only on the way to an answer.
             return {}
         raw = {
             "fields": self._echoed,

@@ -10,10 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeVar
 
 from sekisho.models.base import OnDelta, Request
-from sekisho.models.errors import ContentFilterError, ModelError, UnavailableError
-from sekisho.models.habits import Habits
-from sekisho.models.schemas import Schema, drop_added_nulls, strict_schema, tool_schema
-from sekisho.models.wire import dumps, parse_call, parse_json, with_images
+from sekisho.models.errors import ContentFilterError, ModelError, UnavailableError, billed
+from sekisho.models.files import PAGE_TEXT_TOKENS, is_encrypted, is_pdf, longest_side, page_count
+from sekisho.models.parameter_names import with_legal_names, with_own_names
+from sekisho.models.quirks import ProviderQuirks
+from sekisho.models.schemas import OPENAI_STRICT, Schema, StrictRules, drop_added_nulls, strict_schema, tool_schema
+from sekisho.models.text_calls import CALL_IN_TEXT, has_call
+from sekisho.models.think_tags import ThinkTagSplitter, split_thinking
+from sekisho.models.wire import NO_TEXT, dumps, parse_call, parse_json
 from sekisho.transcript import (
     Call,
     Delta,
@@ -32,6 +36,9 @@ from sekisho.transcript import (
 R = TypeVar("R", bound=Record)
 T = TypeVar("T")
 
+PROGRESS_SECONDS = 600
+_SLOW_TOKENS_PER_SECOND = 128_000 / 3600  # The pace by which Anthropic's SDK decides that a request must stream.
+
 _EXPLANATIONS: dict[Stop, str] = {
     "length": "The reply was cut off at the limit on output tokens.",
     "refusal": "The model refused to answer.",
@@ -47,21 +54,32 @@ class Codec(ABC):
 
     provider: ClassVar[str]
     path: ClassVar[str]
-    max_image_bytes: ClassVar[int] = 20_000_000
-    strict_rules: ClassVar[dict[str, bool]] = {"require_all": True, "recursion": True}
+    strict_rules: ClassVar[StrictRules] = OPENAI_STRICT
 
-    def __init__(self, name: str, host: str, settings: Mapping[str, Any], habits: Habits) -> None:
-        self.name, self.host, self.settings, self.habits = name, host, settings, habits
+    def __init__(self, name: str, host: str, settings: Mapping[str, Any], quirks: ProviderQuirks) -> None:
+        self.name, self.host, self.settings, self.quirks = name, host, settings, quirks
         # Signed or encrypted output means something only to the model and server that made it.
         self.origin = f"{host}/{name}"
-        self._key = sys.intern(f"{self.provider} {self.origin} {habits} {settings.get('strict_tools')}")
+        self._key = sys.intern(f"{self.provider} {self.origin} {quirks} {settings.get('strict_tools')}")
 
-    @abstractmethod
     def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, "Reader"]:
         """The body to send, and the reader of its answer."""
+        if (most := self.quirks.max_tools) and len(request.tools) > most:
+            raise ModelError(
+                f"{self.name} takes at most {most} tools on this API, and the request has {len(request.tools)}. "
+                "Offer fewer at a time with context=[ToolSearch()], or use the Responses API."
+            )
+        pattern = self.quirks.parameter_name_pattern
+        body, reader = self._encode(with_legal_names(request, pattern) if pattern else request, on_delta)
+        reader.original = request
+        return body, reader
 
-    def changed(self, habits: Mapping[str, Any]) -> Self:
-        return type(self)(self.name, self.host, self.settings, self.habits.replace(**habits))
+    @abstractmethod
+    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, "Reader"]:
+        """The same, for a request that keeps to the provider's limits."""
+
+    def changed(self, quirks: Mapping[str, Any]) -> Self:
+        return type(self)(self.name, self.host, self.settings, self.quirks.replace(**quirks))
 
     def once(self, records: Sequence[R], encode: Callable[[R], T]) -> list[T]:
         """Each record encoded, reusing what earlier requests did."""
@@ -71,22 +89,61 @@ class Codec(ABC):
     def raw_of(self, reply: Reply) -> dict[str, Any]:
         """What this model asked to be sent back with a reply. Another model's reply has nothing."""
         is_ours = reply.provider == self.provider and isinstance(reply.raw, dict)
-        return reply.raw if is_ours and self.habits.replay and reply.raw.get("origin") == self.origin else {}
+        return reply.raw if is_ours and self.quirks.replay_reasoning and reply.raw.get("origin") == self.origin else {}
 
-    def images(self, text: str, files: tuple[File, ...]) -> tuple[str, list[File]]:
-        return with_images(text, files, self.max_image_bytes if self.habits.images else 0)
+    def obstacle(self, file: File) -> str | None:
+        """Why the model cannot be shown an image or a PDF, or None if it can."""
+        quirks = self.quirks
+        if not file.data or not (quirks.images if file.is_image else quirks.pdfs):
+            return "this model cannot be shown it"
+        if len(file.data) > (most := quirks.max_image_bytes if file.is_image else quirks.max_pdf_bytes):
+            return f"it is larger than {most / 1e6:g} MB"
+        if file.is_image:
+            is_too_wide = quirks.max_image_side and longest_side(file) > quirks.max_image_side
+            return f"a side of it is longer than {quirks.max_image_side:,} pixels" if is_too_wide else None
+        if is_encrypted(file):
+            return "it is encrypted"
+        return f"it has more than {quirks.max_pdf_pages} pages" if page_count(file) > quirks.max_pdf_pages else None
+
+    def file_tokens(self, file: File) -> int | None:
+        if not (file.is_image or is_pdf(file)) or self.obstacle(file):
+            return None
+        image = self.quirks.image_tokens
+        return image if file.is_image else page_count(file) * (PAGE_TEXT_TOKENS + image)
+
+    def attached(self, text: str, files: tuple[File, ...]) -> tuple[str, list[File]]:
+        """The text, with a line for each image or PDF that the model cannot be shown, and those that it can."""
+        lines, shown = [text] if text.strip() else [], []
+        for file in (file for file in files if file.is_image or is_pdf(file)):
+            if obstacle := self.obstacle(file):
+                lines.append(left_out(file, obstacle))
+            else:
+                shown.append(file)
+        return "\n".join(lines) or NO_TEXT, shown
 
     def max_tokens(self, request: Request) -> int | None:
-        return min(filter(None, (request.max_tokens, self.settings.get("max_tokens"))), default=None)
+        most = self.settings.get("max_tokens")
+        return min(request.max_tokens, most or self.quirks.max_tokens_ceiling) if request.max_tokens else most
+
+    @property
+    def default_max_tokens(self) -> int:
+        return min(self.quirks.default_max_tokens, self.quirks.max_tokens_ceiling)
+
+    def streams(self, request: Request, on_delta: OnDelta | None) -> bool:
+        """Whether to ask for a stream. Without one, the timeout is a limit on the whole reply."""
+        if self.quirks.stream != "when_long":
+            return self.quirks.stream == "always"
+        seconds = (self.max_tokens(request) or self.default_max_tokens) / _SLOW_TOKENS_PER_SECOND
+        return on_delta is not None or seconds > self.settings.get("timeout", PROGRESS_SECONDS)
 
     def tool_choice(self, request: Request) -> str | None:
         """The choice to send, where it is not the default. One that the model refuses goes in the notes instead."""
-        refused = request.tool_choice == "required" and not self.habits.forced_calls
+        refused = request.tool_choice == "required" and not self.quirks.forced_calls
         return None if refused or request.tool_choice == "auto" else request.tool_choice
 
     def notes(self, request: Request) -> str:
         notes = [note for note in request.notes if note.strip()]
-        if request.tools and request.tool_choice == "required" and not self.habits.forced_calls:
+        if request.tools and request.tool_choice == "required" and not self.quirks.forced_calls:
             notes.append("Answer by calling a tool.")
         return "\n\n".join(notes)
 
@@ -108,17 +165,17 @@ class Codec(ABC):
 
     def function(self, tool: ToolSpec) -> dict[str, Any]:
         """A tool as both OpenAI formats describe it."""
-        strict = strict_schema(tool.schema, **self.strict_rules) if self.settings.get("strict_tools") else None
+        strict = strict_schema(tool.schema, self.strict_rules) if self.settings.get("strict_tools") else None
         schema = strict or tool_schema(tool.schema)
         return {"name": tool.name, "description": tool.description, "parameters": schema, "strict": bool(strict)}
 
     def native_output(self, request: Request) -> Schema | None:
         """The schema for the server to enforce, where it can."""
-        support = self.habits.native_output
+        support = self.quirks.native_output
         may_call = bool(request.tools) and request.tool_choice != "none"
         if request.output is None or support == "never" or (support == "without_tools" and may_call):
             return None
-        return self.once([request.output], lambda output: [strict_schema(output.schema, **self.strict_rules)])[0][0]
+        return self.once([request.output], lambda output: [strict_schema(output.schema, self.strict_rules)])[0][0]
 
     def split_system(self, request: Request) -> tuple[str, Sequence[Message]]:
         """The system prompt, and the messages after it."""
@@ -127,9 +184,13 @@ class Codec(ABC):
             parts.append(first.text)
             messages = messages[1:]
         # A grammar shapes the answer without showing the model the schema, so only "always" goes without saying.
-        if request.output and not (self.habits.native_output == "always" and self.native_output(request)):
+        if request.output and not (self.quirks.native_output == "always" and self.native_output(request)):
             parts.append(_ask_for(request.output))
         return "\n\n".join(part for part in parts if part.strip()), messages
+
+
+def left_out(file: File, reason: str) -> str:
+    return f"[The {'image' if file.is_image else 'document'} {file.name} was left out: {reason}.]"
 
 
 def _ask_for(output: OutputSpec) -> str:
@@ -156,6 +217,7 @@ class Reader(ABC):
 
     def __init__(self, codec: Codec, request: Request, on_delta: OnDelta | None) -> None:
         self.codec, self.request, self.on_delta = codec, request, on_delta
+        self.original = request  # Before any parameter was renamed.
         self.text: list[str] = []
         self.reasoning: list[str] = []
         self.calls: list[CallDraft] = []
@@ -166,6 +228,10 @@ class Reader(ABC):
         self.closed = False  # The stream's last event has come.
         self.spoke = False  # A delta has gone out, which a second attempt could not take back.
         self.in_callback = False  # An exception now is the caller's own, not a fault of the server.
+        self.progress = 0  # It grows with the reply. Pings and empty deltas leave it as it is.
+        self._splitter = None  # For the deltas, until the server shows that it parts reasoning from text itself.
+        if on_delta is not None and codec.quirks.think_tags != "never":
+            self._splitter = ThinkTagSplitter(opened=codec.quirks.think_tags == "closing_only")
 
     @abstractmethod
     def whole(self, body: dict[str, Any]) -> None:
@@ -194,10 +260,33 @@ class Reader(ABC):
             self.emit(Delta(text, "reasoning"))
 
     def emit(self, delta: Delta) -> None:
+        if not delta.text:
+            return
+        self.progress += 1
+        if self._splitter is None:
+            self._pass_on([delta])
+        elif delta.kind == "text":
+            self._pass_on(self._splitter.feed(delta.text))
+        else:
+            self._stop_splitting()
+            self._pass_on([delta])
+
+    def end_deltas(self) -> None:
+        """Pass on what was held back, and nothing after it."""
+        self._stop_splitting()
+        self.on_delta = None
+
+    def _stop_splitting(self) -> None:
+        if self._splitter is not None:
+            self._pass_on(self._splitter.feed("", is_last=True))
+            self._splitter = None
+
+    def _pass_on(self, deltas: list[Delta]) -> None:
         if self.on_delta is not None:
-            self.spoke = self.in_callback = True
-            self.on_delta(delta)
-            self.in_callback = False
+            for delta in deltas:
+                self.spoke = self.in_callback = True
+                self.on_delta(delta)
+                self.in_callback = False
 
     def fail(self, error: ModelError) -> None:
         """End the reply on an error. Where the model had produced nothing, there is no reply, so this raises."""
@@ -211,12 +300,19 @@ class Reader(ABC):
 
     def reply(self) -> Reply:
         if self.stop is None:
-            raise UnavailableError("The reply broke off before its end.")
+            raise billed(UnavailableError("The reply broke off before its end."))
+        self.end_deltas()
+        quirks, reasoning, text = self.codec.quirks, "".join(self.reasoning), "".join(self.text)
+        if quirks.think_tags != "never" and not reasoning:
+            reasoning, text = split_thinking(text, opened=quirks.think_tags == "closing_only")
         raw = self.raw() if self.stop in ("done", "paused") else {}
+        is_answer = self.stop == "done" and not self.calls
+        if is_answer and quirks.calls_in_text and has_call(text, self.request):
+            self.stop, self.error = "malformed", CALL_IN_TEXT
         return Reply(
-            self._final_text(),
+            self._without_added_nulls(text),
             self._final_calls(),
-            "".join(self.reasoning),
+            reasoning,
             self.stop,
             self.error or _EXPLANATIONS.get(self.stop, ""),
             self.usage,
@@ -225,9 +321,9 @@ class Reader(ABC):
             {"origin": self.codec.origin, **raw} if raw else None,
         )
 
-    def _final_text(self) -> str:
-        text, output = "".join(self.text), self.request.output
-        if output and self.codec.strict_rules["require_all"] and self.codec.native_output(self.request):
+    def _without_added_nulls(self, text: str) -> str:
+        output = self.request.output
+        if output and self.codec.strict_rules.require_all and self.codec.native_output(self.request):
             answer = parse_json(text)
             if (restored := drop_added_nulls(answer, output.schema, output.schema)) != answer:
                 return dumps(restored).decode()
@@ -244,5 +340,6 @@ class Reader(ABC):
         if self.codec.settings.get("strict_tools"):
             for tool in self.request.tools:
                 if tool.name == call.name and self.codec.function(tool)["strict"]:
-                    return call.replace(args=drop_added_nulls(call.args, tool.schema, tool.schema))
-        return call
+                    call = call.replace(args=drop_added_nulls(call.args, tool.schema, tool.schema))
+        pattern = self.codec.quirks.parameter_name_pattern
+        return with_own_names(call, self.original, pattern) if pattern else call

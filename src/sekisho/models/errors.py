@@ -9,7 +9,13 @@ MAX_MESSAGE_CHARACTERS = 2000
 
 
 class ModelError(SekishoError):
-    """A model gave no reply. `status` is the HTTP status and `code` the provider's own, where there is one."""
+    """A model gave no reply. `status` is the HTTP status and `code` the provider's own, where there is one.
+
+    `possibly_billed` says that the server may have worked on the request, as when it timed out or broke off.
+    """
+
+    possibly_billed: bool = False
+    _retry_after: float | None = None  # Seconds, where the error's body says how long to wait.
 
     def __init__(self, message: str = "", *, status: int | None = None, code: str = "") -> None:
         super().__init__(message)
@@ -41,6 +47,11 @@ class ContentFilterError(ModelError):
     """The provider's filter refused the request."""
 
 
+def billed(error: ModelError) -> ModelError:
+    error.possibly_billed = True
+    return error
+
+
 _BY_CODE: dict[str, type[ModelError]] = {
     code: kind
     for kind, codes in {
@@ -62,10 +73,12 @@ _BY_STATUS: dict[int | None, type[ModelError]] = {
     413: ContextLengthError,
     429: RateLimitError,
 }
+_GATEWAY_TIMEOUTS = (504, 524)  # The model behind the gateway may have gone on working.
 # Only for providers that give these faults no code or status of their own.
 _BY_WORDING: dict[str, type[ModelError]] = {
     r"prompt is too long|maximum context length|exceeds? (the )?(available )?context (window|size|limit)"
-    r"|input token count.*exceeds|reduce the length of the messages": ContextLengthError,
+    r"|input token count.*exceeds|reduce the length of the messages"
+    r"|input length exceeds the context|longer than the context length": ContextLengthError,
     r"credit balance is too low": QuotaError,
     r"api key not valid|pass a valid api key": AuthenticationError,
 }
@@ -82,7 +95,19 @@ def error_from(body: Any, status: int | None = None) -> ModelError:
         status = next((fields[key] for key in ("status_code", "status", "code") if type(fields.get(key)) is int), None)
     codes = [fields[key] for key in ("code", "type") if isinstance(fields.get(key), str)]
     message = _message(fields)
-    return _kind(codes, status, message)(message, status=status, code=codes[0] if codes else "")
+    error = _kind(codes, status, message)(message, status=status, code=codes[0] if codes else "")
+    error.possibly_billed = status in _GATEWAY_TIMEOUTS
+    error._retry_after = _retry_delay(fields)
+    return error
+
+
+def _retry_delay(fields: dict[str, Any]) -> float | None:
+    """Gemini sends no Retry-After header, only a google.rpc.RetryInfo among the details."""
+    details = fields.get("details")
+    for detail in details if isinstance(details, list) else ():
+        if isinstance(detail, dict) and re.fullmatch(r"\d{1,12}(\.\d+)?s", delay := str(detail.get("retryDelay"))):
+            return float(delay[:-1])
+    return None
 
 
 def _message(fields: dict[str, Any]) -> str:
@@ -95,7 +120,8 @@ def _message(fields: dict[str, Any]) -> str:
 
 
 def _kind(codes: list[str], status: int | None, message: str) -> type[ModelError]:
-    if status == 413:  # Groq codes this as a rate limit, but no wait makes the request smaller.
+    # Groq and OpenAI call a request that is above the tokens per minute a rate limit, but no wait makes it smaller.
+    if status == 413 or re.search(r"request too large.{0,300}tokens per min", message[:MAX_MESSAGE_CHARACTERS], re.I):
         return ContextLengthError
     if known := next((_BY_CODE[code] for code in codes if code in _BY_CODE), None) or _BY_STATUS.get(status):
         return known

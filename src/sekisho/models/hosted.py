@@ -12,11 +12,13 @@ from urllib.parse import parse_qsl, urlsplit
 from sekisho.concurrency import invoke
 from sekisho.errors import DefinitionError
 from sekisho.models.base import Model, OnDelta, Request
+from sekisho.models.billing import after_failure
 from sekisho.models.codec import Codec
+from sekisho.models.complaints import workarounds
 from sekisho.models.errors import MAX_MESSAGE_CHARACTERS, AuthenticationError, ModelError
-from sekisho.models.habits import known_habits, lessons_from
 from sekisho.models.prices import Listing, Prices, listing
-from sekisho.transcript import Reply, Usage
+from sekisho.models.quirks import ProviderQuirks, chosen_quirks, known_quirks
+from sekisho.transcript import File, Reply, Usage
 
 if TYPE_CHECKING:
     from sekisho.models.transport import Route
@@ -45,6 +47,7 @@ class Settings(TypedDict, total=False):
     images: bool
     prices: Prices
     context_window: int
+    quirks: ProviderQuirks | Mapping[str, Any]
 
 
 class HostedModel(Model):
@@ -60,7 +63,7 @@ class HostedModel(Model):
         api_key: Key | None,
         key_variables: Sequence[str],
         needs_key: bool,
-        habits: Mapping[str, Any] | None = None,
+        quirks: Mapping[str, Any] | None = None,
         listed_as: str | None = None,
     ) -> None:
         address = urlsplit(base_url := base_url.strip())
@@ -75,11 +78,20 @@ class HostedModel(Model):
         self._needs_key = needs_key and not given
         self._secrets = [word for value in given for word in value.split()]
         self._secrets += [value for field, value in parse_qsl(address.query) if field != "api-version"]
-        known = known_habits(codec.provider, self._host, self._listed_as).replace(**habits or {})
-        self._codec = codec(name, self._host, settings, known.replace(images=settings.get("images", known.images)))
+        known = known_quirks(codec.provider, self._host, self._listed_as).replace(**quirks or {})
+        self._chosen = chosen_quirks(settings.get("quirks", {}))
+        if "images" in settings:
+            self._chosen["images"] = settings["images"]
+        self._codec = codec(name, self._host, settings, known.replace(**self._chosen))
+        self._warned: set[str] = set()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, at {self._host})"
+
+    @property
+    def quirks(self) -> ProviderQuirks:
+        """What is assumed of this model and its server. They never change."""
+        return self._codec.quirks
 
     @property
     def context_window(self) -> int | None:
@@ -87,7 +99,14 @@ class HostedModel(Model):
 
     @property
     def max_output_tokens(self) -> int:
-        return self._settings.get("max_tokens") or self._codec.habits.default_max_tokens
+        return self._settings.get("max_tokens") or self._codec.default_max_tokens
+
+    @property
+    def max_output_ceiling(self) -> int:
+        return self._settings.get("max_tokens") or self.quirks.max_tokens_ceiling
+
+    def file_tokens(self, file: File) -> int | None:
+        return self._codec.file_tokens(file)
 
     def price(self, usage: Usage) -> float | None:
         return self._listing.cost(usage, hour_cache=self._settings.get("cache") == "1h")
@@ -109,7 +128,7 @@ class HostedModel(Model):
     async def respond(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
         from sekisho.models.transport import Attempt
 
-        codec, failures = self._codec, 0
+        codec, failures, settled = self._codec, 0, set(self._chosen)
         while True:
             key = await self._current_key()
             body, reader = codec.encode(request, on_delta)
@@ -118,27 +137,25 @@ class HostedModel(Model):
                 await attempt.send(self._headers(key, body), body)
                 return self._finished(reader.reply(), key)
             except ModelError as raised:
-                error = raised
-            if not reader.spoke and (taught := self._learn(error, codec, request, on_delta)):
-                log.warning("%s Trying again in another form.", self._explained(error, key))
-                codec = taught
+                error, explained = raised, self._explained(raised, key)
+            if not reader.spoke and (changes := _workaround(error, codec, settled, request, on_delta)):
+                self._warn(f"Trying this request again with quirks={changes}. Set that to avoid the retry.", explained)
+                codec, settled = codec.changed(changes), settled | changes.keys()
                 continue
             delay = attempt.delay(error, failures) if failures < self._settings.get("retries", 2) else None
             if delay is None:
-                raise self._explained(error, key)
-            log.info("%s Trying again in %.1f s.", self._explained(error, key), delay)
+                raise explained
+            if attempt.timed_out and codec.quirks.stream == "when_long":  # It was long, then.
+                codec = codec.changed({"stream": "always"})
+            log.info("%s Trying again in %.1f s.", explained, delay)
             failures += 1
             await asyncio.sleep(delay)
+            request = await after_failure(request, explained)
 
-    def _learn(self, error: ModelError, codec: Codec, request: Request, on_delta: OnDelta | None) -> Codec | None:
-        """A codec that meets the server's complaint, if there is one that writes this request differently."""
-        for lesson in lessons_from(error):
-            taught = codec.changed(lesson.changes)
-            if taught.encode(request, on_delta)[0] != codec.encode(request, on_delta)[0]:
-                if lesson.lasting:
-                    self._codec = self._codec.changed(lesson.changes)
-                return taught
-        return None
+    def _warn(self, advice: str, error: ModelError) -> None:
+        """An agent meets the same complaint at every step, and one warning is enough."""
+        log.log(logging.INFO if advice in self._warned else logging.WARNING, "%s %s", error, advice)
+        self._warned.add(advice)
 
     async def _current_key(self) -> str:
         key: str = (await invoke(self._key) if callable(self._key) else self._key).strip()
@@ -172,13 +189,27 @@ class HostedModel(Model):
         message = f"{self.name}{status}: {self._redacted(str(error), key)[:MAX_MESSAGE_CHARACTERS]}"
         if isinstance(error, AuthenticationError):
             message += f" {self._key_remedy}"
-        return type(error)(message, status=error.status, code=self._redacted(error.code, key))
+        explained = type(error)(message, status=error.status, code=self._redacted(error.code, key))
+        explained.possibly_billed = error.possibly_billed
+        return explained
 
     def _redacted(self, text: str, key: str) -> str:
         for secret in (key, *self._secrets):
             if len(secret) >= _SHORTEST_SECRET:
                 text = text.replace(secret, "[redacted]")
         return re.sub(r"(?<=://)[^/\s:@]*:[^/\s@]*@", "[redacted]@", text)
+
+
+def _workaround(
+    error: ModelError, codec: Codec, settled: set[str], request: Request, on_delta: OnDelta | None
+) -> dict[str, Any] | None:
+    """A change that meets the server's complaint and writes this request differently. `settled` quirks stay."""
+    for changes in workarounds(error, codec.quirks):
+        if settled.isdisjoint(changes):
+            before, after = (each.encode(request, on_delta)[0] for each in (codec, codec.changed(changes)))
+            if before != after:
+                return changes
+    return None
 
 
 def checked(settings: Mapping[str, Any], allowed: Any, owner: object) -> dict[str, Any]:

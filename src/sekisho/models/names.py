@@ -11,8 +11,15 @@ _CLASSES = {
     "chat": ("providers", "OpenAIChat"),
     "azure": ("providers", "AzureOpenAI"),
     "anthropic": ("providers", "Anthropic"),
-    "ollama": ("providers", "Ollama"),
+    "ollama": ("ollama", "Ollama"),
     "local": ("local", "Local"),
+}
+_CHAT_VENDORS = {
+    "deepseek": "https://api.deepseek.com/v1",
+    "gemini": "https://generativelanguage.googleapis.com/v1beta/openai",
+    "groq": "https://api.groq.com/openai/v1",
+    "mistral": "https://api.mistral.ai/v1",
+    "openrouter": "https://openrouter.ai/api/v1",
 }
 
 
@@ -26,11 +33,14 @@ def resolve(model: str | Model | Sequence[str | Model]) -> Model:
         provider, _, name = model.strip().partition(":")
         if provider in _CLASSES and name:
             return _load(*_CLASSES[provider])(name)
+        if provider in _CHAT_VENDORS and name:
+            return _load(*_CLASSES["chat"])(name, base_url=_CHAT_VENDORS[provider])
         if provider == "local":
             return _load(*_CLASSES[provider])()
     raise ModelError(
-        f"Unknown model {model!r}. Write openai:NAME, anthropic:NAME, azure:DEPLOYMENT, chat:NAME, ollama:NAME, "
-        "local or local:REPO_OR_PATH, or pass a Model."
+        f"Unknown model {model!r}. Write openai:NAME, anthropic:NAME, azure:DEPLOYMENT, gemini:NAME, groq:NAME, "
+        "deepseek:NAME, mistral:NAME, openrouter:NAME, chat:NAME, ollama:NAME, local or local:REPO_OR_PATH, "
+        "or pass a Model."
     )
 
 

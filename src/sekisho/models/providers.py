@@ -1,16 +1,21 @@
 """The hosted models that users name: where each one lives, and how it wants its key."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
 from urllib.parse import quote, urlsplit
 
 from sekisho.errors import DefinitionError
 from sekisho.models.anthropic import MIN_THINKING_TOKENS, AnthropicCodec
+from sekisho.models.base import OnDelta, Request
 from sekisho.models.chat import ChatCodec
 from sekisho.models.codec import Codec
+from sekisho.models.complaints import REFUSES_REASONING_WITH_TOOLS
+from sekisho.models.errors import ModelError
 from sekisho.models.hosted import HostedModel, Key, Settings, checked
-from sekisho.models.prices import Prices, listing
+from sekisho.models.prices import listing
+from sekisho.models.quirks import known_quirks
 from sekisho.models.responses import ResponsesCodec
 from sekisho.transcript import Reply
 
@@ -22,7 +27,8 @@ _KEY_VARIABLES = {
     "generativelanguage.googleapis.com": "GEMINI_API_KEY",
     "openrouter.ai": "OPENROUTER_API_KEY",
 }
-_EARLY_AZURE = {"max_tokens_field": "max_tokens", "stream_usage": False, "native_output": "never"}
+_FIRST_AZURE_RESPONSES = "2025-03-01"
+_EARLY_AZURE = {"max_tokens_field": "max_tokens", "stream_options": False, "native_output": "never"}
 
 
 class OpenAISettings(Settings, total=False):
@@ -96,7 +102,8 @@ class AzureOpenAI(HostedModel):
     """A deployment on Azure OpenAI, reached by a key or by an Entra `token`.
 
     Without an `api_version` it uses the v1 route and the Responses API; with one, the dated route and Chat
-    Completions. `model` names what is deployed, for its price, window and habits, where the deployment's name does not.
+    Completions, unless the model can use tools there only without reasoning. `model` names what is deployed, for its
+    price, window and quirks, where the deployment's name does not.
     """
 
     def __init__(
@@ -114,25 +121,41 @@ class AzureOpenAI(HostedModel):
         if not (endpoint := endpoint or os.environ.get("AZURE_OPENAI_ENDPOINT")):
             raise DefinitionError("Azure needs its address. Set AZURE_OPENAI_ENDPOINT, or pass endpoint=.")
         version = api_version or os.environ.get("OPENAI_API_VERSION") or "v1"
-        is_dated = version[0].isdigit()
-        is_chat = api == "chat" if api else is_dated
-        url = endpoint.strip().rstrip("/").removesuffix("/v1").removesuffix("/openai") + "/openai"
-        if is_dated:
-            url += f"/deployments/{quote(deployment, safe='')}" * is_chat + f"?api-version={quote(version)}"
+        is_chat = api == "chat" if api else version[0].isdigit()
+        may_switch = is_chat and not api and not settings.keys() & {"stop", "seed"}  # Responses has neither.
+        if may_switch and not known_quirks(ChatCodec.provider, "", model or deployment).reasoning_with_tools:
+            is_chat = may_switch = False
+        if not (is_chat or api) and version < _FIRST_AZURE_RESPONSES:
+            version = "v1"
         if not (token or api_key or os.environ.get("AZURE_OPENAI_API_KEY")):
             token = os.environ.get("AZURE_OPENAI_AD_TOKEN")
         self._uses_token = bool(token)
+        given = checked(settings, ChatSettings if is_chat else ResponsesSettings, self)
         super().__init__(
             deployment,
             ChatCodec if is_chat else ResponsesCodec,
-            url if is_dated else f"{url}/v1",
-            checked(settings, ChatSettings if is_chat else ResponsesSettings, self),
+            _azure_url(endpoint, deployment, version, is_chat),
+            given,
             api_key=token or api_key,
             key_variables=["AZURE_OPENAI_API_KEY"],
             needs_key=True,
-            habits=_EARLY_AZURE if version < "2024-09" else None,
+            quirks=_EARLY_AZURE if version < "2024-09" else None,
             listed_as=model,
         )
+        self._on_responses: AzureOpenAI | None = None
+        if may_switch:  # A deployment's name need not say what is behind it.
+            self._chosen.setdefault("reasoning_with_tools", True)
+            given = given | {"endpoint": endpoint, "api_key": api_key, "token": token, "model": model}
+            self._on_responses = AzureOpenAI(deployment, api_version="v1", **given)
+
+    async def respond(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
+        try:
+            return await super().respond(request, on_delta)
+        except ModelError as error:
+            if not (self._on_responses and re.search(REFUSES_REASONING_WITH_TOOLS, str(error))):
+                raise
+            self._warn('Trying this request on the Responses API. Set api="responses" to avoid the retry.', error)
+        return await self._on_responses.respond(request, on_delta)
 
     def _key_headers(self, key: str) -> dict[str, str]:
         return super()._key_headers(key) if self._uses_token else {"api-key": key}
@@ -140,6 +163,13 @@ class AzureOpenAI(HostedModel):
     def _cost(self, reply: Reply) -> float | None:
         price = self.price(reply.usage)
         return listing(reply.model, self._host).cost(reply.usage) if price is None else price
+
+
+def _azure_url(endpoint: str, deployment: str, version: str, is_chat: bool) -> str:
+    url = endpoint.strip().rstrip("/").removesuffix("/v1").removesuffix("/openai") + "/openai"
+    if not version[0].isdigit():
+        return f"{url}/v1"
+    return url + f"/deployments/{quote(deployment, safe='')}" * is_chat + f"?api-version={quote(version)}"
 
 
 class Anthropic(HostedModel):
@@ -181,22 +211,3 @@ class Anthropic(HostedModel):
 
     def _headers(self, key: str, body: bytes) -> dict[str, str]:
         return {"anthropic-version": self._version} | super()._headers(key, body)
-
-
-class Ollama(HostedModel):
-    """A model on the Ollama server that OLLAMA_HOST names. It is free, and its window is the server's to set."""
-
-    def __init__(self, name: str) -> None:
-        host = os.environ.get("OLLAMA_HOST", "").strip() or "127.0.0.1"
-        address = urlsplit(host if "://" in host else f"http://{host}")
-        if "://" not in host and address.port is None:
-            address = address._replace(netloc=f"{address.netloc}:11434")
-        url = address.geturl().rstrip("/").removesuffix("/v1") + "/v1"
-        settings = {"prices": Prices(0, 0)}
-        super().__init__(
-            name, ChatCodec, url, settings, api_key=None, key_variables=["OLLAMA_API_KEY"], needs_key=False
-        )
-
-    @property
-    def context_window(self) -> None:
-        return None

@@ -10,13 +10,13 @@ from typing import Any
 from sekisho.models.base import OnDelta, Request
 from sekisho.models.codec import CallDraft, Codec, Reader
 from sekisho.models.errors import ModelError, error_from
+from sekisho.models.files import data_url
 from sekisho.models.wire import (
     CONTINUE,
     NO_TEXT,
     dumps,
     dumps_each,
     fits_layout,
-    image_url,
     legal_id,
     legal_name,
     request_body,
@@ -35,9 +35,9 @@ class ResponsesCodec(Codec):
     provider = "openai-responses"
     path = "responses"
 
-    def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
+    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
         system, messages = self.split_system(request)
-        fields = self.with_extra(self._fields(request, system, on_delta is not None))
+        fields = self.with_extra(self._fields(request, system, self.streams(request, on_delta)))
         tools = self.once(request.tools, lambda tool: dumps({"type": "function", **self.function(tool)}))
         tools += map(dumps, fields.pop("tools", ()))
         if tools and (choice := self.tool_choice(request)):
@@ -49,7 +49,7 @@ class ResponsesCodec(Codec):
 
     def _fields(self, request: Request, system: str, stream: bool) -> dict[str, Any]:
         limit, store = self.max_tokens(request), self.settings.get("store", False)
-        include = ["reasoning.encrypted_content"] if self.habits.encrypted_reasoning and not store else []
+        include = ["reasoning.encrypted_content"] if self.quirks.encrypted_reasoning and not store else []
         fields = {
             "model": self.name,
             "instructions": system or None,
@@ -72,13 +72,13 @@ class ResponsesCodec(Codec):
             case Reply():
                 return self._turn(message)
             case ToolResult():
-                output = _content(*self.images(result_text(message), message.files))
+                output = _content(*self.attached(result_text(message), message.files))
                 call_id = legal_id(message.call_id, _CALL_IDS)
                 return [{"type": "function_call_output", "call_id": call_id, "output": output}]
-            case System() if self.habits.system == "anywhere":
+            case System() if self.quirks.system_messages == "anywhere":
                 return [_said("system", message.text or NO_TEXT)]
             case User():
-                return [_said("user", *self.images(message.text, message.files))]
+                return [_said("user", *self.attached(message.text, message.files))]
             case System() | Feedback():
                 return [_said("user", message.text or NO_TEXT)]
 
@@ -98,13 +98,18 @@ class ResponsesCodec(Codec):
         return items
 
 
-def _content(text: str, images: Sequence[File] = ()) -> str | list[Item]:
-    parts = [{"type": "input_image", "image_url": image_url(image), "detail": "auto"} for image in images]
-    return [{"type": "input_text", "text": text}, *parts] if parts else text
+def _content(text: str, files: Sequence[File] = ()) -> str | list[Item]:
+    return [{"type": "input_text", "text": text}, *map(_file, files)] if files else text
 
 
-def _said(role: str, text: str, images: Sequence[File] = ()) -> Item:
-    return {"type": "message", "role": role, "content": _content(text, images)}
+def _file(file: File) -> Item:
+    if file.is_image:
+        return {"type": "input_image", "image_url": data_url(file), "detail": "auto"}
+    return {"type": "input_file", "filename": file.name, "file_data": data_url(file)}
+
+
+def _said(role: str, text: str, files: Sequence[File] = ()) -> Item:
+    return {"type": "message", "role": role, "content": _content(text, files)}
 
 
 def _call(call: Call) -> Item:
@@ -128,6 +133,7 @@ class ResponsesReader(Reader):
         self._finished: list[Item] = []
         self._unfinished_text: list[str] = []
         self._layout: list[Item] = []
+        self._streamed = False
 
     def whole(self, body: dict[str, Any]) -> None:
         if "output" not in body and not body.get("error"):
@@ -136,11 +142,12 @@ class ResponsesReader(Reader):
 
     def event(self, event: dict[str, Any]) -> None:
         kind = event.get("type", "")
+        self.progress += bool(event.get("delta")) or kind.startswith("response.output_item.")
         if kind in ("response.output_text.delta", "response.refusal.delta"):
             self._unfinished_text.append(event["delta"])
-            self.emit(Delta(event["delta"]))
+            self._relay(Delta(event["delta"]))
         elif kind in ("response.reasoning_summary_text.delta", "response.reasoning_text.delta"):
-            self.emit(Delta(event["delta"], "reasoning"))
+            self._relay(Delta(event["delta"], "reasoning"))
         elif kind == "response.output_item.done":
             self._finished.append(event["item"])
             if event["item"]["type"] == "message":
@@ -150,11 +157,16 @@ class ResponsesReader(Reader):
         elif kind == "error" or event.get("error"):
             self._end({"error": event.get("error") or event}, "failed")
 
+    def _relay(self, delta: Delta) -> None:
+        self._streamed = self._streamed or bool(delta.text)
+        self.emit(delta)
+
     def _end(self, response: dict[str, Any], status: str) -> None:
         self.closed = True
         self.model = response.get("model") or self.model
         self.usage = _usage(response.get("usage") or {})
-        self.on_delta = None if self.spoke else self.on_delta  # What has streamed is not said again.
+        if self._streamed:  # What has streamed is not said again.
+            self.end_deltas()
         output = response.get("output") or []
         for item in output if len(output) > len(self._finished) else self._finished:
             self._item(item)
@@ -166,7 +178,7 @@ class ResponsesReader(Reader):
             reason = (response.get("incomplete_details") or {}).get("reason") or status
             self.stop = _INCOMPLETE.get(reason, "error")
             self.error = f"The reply ended with the reason {reason!r}." if self.stop == "error" else ""
-        elif not self.codec.habits.reports_cut_off and self.usage.output_tokens == self.codec.max_tokens(self.request):
+        elif not self.codec.quirks.reports_cut_off and self.usage.output_tokens == self.codec.max_tokens(self.request):
             self.stop = "length"
         else:
             self.stop = self.stop or "done"

@@ -1,6 +1,6 @@
 """JSON Schemas as providers want them. The original stays the authority: what comes back is validated against it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from sekisho.models.wire import dumps
 
@@ -23,6 +23,19 @@ _PYTHON_TYPES: dict[str, type | tuple[type, ...]] = {
 }
 
 
+class StrictRules(NamedTuple):
+    """Where strict modes differ. The limits count over a whole schema."""
+
+    require_all: bool
+    recursion: bool
+    max_unions: int = MAX_NODES
+    max_optional: int = MAX_NODES
+
+
+OPENAI_STRICT = StrictRules(require_all=True, recursion=True)
+ANTHROPIC_STRICT = StrictRules(require_all=False, recursion=False, max_unions=16, max_optional=24)
+
+
 class _Inexpressible(Exception):
     """Strict mode has no way to say what the schema means."""
 
@@ -37,7 +50,7 @@ def tool_schema(schema: Schema) -> Schema:
     for keyword in _COMBINATIONS:
         for branch in root.pop(keyword, ()):
             properties |= _target(branch, schema).get("properties") or {}
-    for keyword in ("$schema", "enum", "const", "not"):
+    for keyword in ("$schema", "$ref", "enum", "const", "not"):
         root.pop(keyword, None)
     if not isinstance(root.get("required"), list):
         root.pop("required", None)
@@ -60,16 +73,18 @@ def _with_items(node: Schema) -> Schema:
     return node
 
 
-def strict_schema(schema: Schema, *, require_all: bool, recursion: bool) -> Schema | None:
+def strict_schema(schema: Schema, rules: StrictRules) -> Schema | None:
     """The schema rewritten for a strict mode, or None where that would forbid a valid answer.
 
     Objects are closed and constraints move into descriptions. With `require_all`, an optional property becomes a
     required one that may be null, which `drop_added_nulls` undoes.
     """
-    rewriter = _Rewriter(schema, require_all, recursion)
+    rewriter = _Rewriter(schema, rules.require_all, rules.recursion)
     try:
         root = rewriter.rewrite({**_target(schema, schema), **_without(schema, "$ref")}, 0)
     except (_Inexpressible, RecursionError):
+        return None
+    if rewriter.unions > rules.max_unions or rewriter.optional > rules.max_optional:
         return None
     if rewriter.definitions:
         root["$defs"] = rewriter.definitions
@@ -83,7 +98,7 @@ class _Rewriter:
         self.root, self.require_all, self.recursion = root, require_all, recursion
         self.definitions: Schema = {}
         self.open_references: list[str] = []
-        self.nodes = 0
+        self.nodes = self.unions = self.optional = 0
 
     def rewrite(self, node: Any, depth: int) -> Schema:
         self.nodes += 1
@@ -92,6 +107,7 @@ class _Rewriter:
         if "$ref" in node:
             return self._reference(node, depth)
         strict = {key: value for key, value in node.items() if key in _KEPT}
+        self.unions += bool(_branches(node)) or len(_types(node)) > 1
         if branches := _branches(node):
             if "properties" in node:
                 raise _Inexpressible
@@ -117,6 +133,7 @@ class _Rewriter:
                 if not _fits(None, node["properties"][name], self.root):
                     properties[name] = {"anyOf": [properties[name], {"type": "null"}]}
         names = [name for name in properties if self.require_all or name in required]
+        self.optional += len(properties) - len(names)
         return {"properties": properties, "required": names, "additionalProperties": False}
 
     def _reference(self, node: Schema, depth: int) -> Schema:

@@ -1,4 +1,4 @@
-"""Server-sent events: bytes in, the data of each event out."""
+"""Server-sent events and JSON lines: bytes in, the data of each event out."""
 
 
 class EventStream:
@@ -31,3 +31,21 @@ class EventStream:
     def close(self) -> list[bytes]:
         """The last event, where the server left out the blank line after it."""
         return self.feed(b"\n\n\n")
+
+
+class LineStream:
+    """The same for Ollama, which sends one JSON object on each line."""
+
+    def __init__(self) -> None:
+        self._unfinished_line: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        *lines, rest = chunk.split(b"\n")
+        if lines:
+            lines[0] = b"".join([*self._unfinished_line, lines[0]])
+            self._unfinished_line.clear()
+        self._unfinished_line.append(rest)
+        return lines
+
+    def close(self) -> list[bytes]:
+        return self.feed(b"\n")

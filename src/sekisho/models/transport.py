@@ -10,6 +10,7 @@ import os
 import random
 import socket
 import ssl
+import sys
 import time
 import urllib.request
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -19,12 +20,12 @@ import aiohttp
 from yarl import URL
 
 from sekisho import forks
-from sekisho.models.codec import Reader
-from sekisho.models.errors import ModelError, QuotaError, RateLimitError, UnavailableError, error_from
-from sekisho.models.sse import EventStream
+from sekisho.models.codec import PROGRESS_SECONDS, Reader
+from sekisho.models.errors import ModelError, QuotaError, RateLimitError, UnavailableError, billed, error_from
+from sekisho.models.sse import EventStream, LineStream
 from sekisho.models.wire import loads
 
-CONNECT_SECONDS, PROGRESS_SECONDS = 10, 600
+CONNECT_SECONDS = 10
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 8.0
 MAX_RETRY_AFTER_SECONDS = 120
 MAX_REPLY_BYTES = 128 << 20
@@ -32,6 +33,7 @@ _LARGE_BODY_BYTES = 1 << 20  # Past this, aiohttp wants a file, which it sends i
 
 _QUICK_TO_CONNECT = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
 _PATIENT = aiohttp.ClientTimeout(total=None)
+_NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
 log = logging.getLogger("sekisho.models")
 
@@ -75,6 +77,13 @@ def _trusting(bundle: str | None, folder: str | None) -> ssl.SSLContext:
         raise ModelError(f"Cannot load the certificates in {bundle}: {error}. Check SSL_CERT_FILE.") from None
 
 
+@functools.cache
+def _system_trust() -> ssl.SSLContext:
+    import truststore
+
+    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
 class Route:
     """The way to one URL. The environment is read once: aiohttp's own `trust_env` costs a thread for each request."""
 
@@ -94,7 +103,10 @@ class Route:
         if self.url.scheme == "https":
             bundles = map(os.environ.get, ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
             trusted = next(filter(None, bundles), None), os.environ.get("SSL_CERT_DIR") or None
-            self.ssl = _trusting(*trusted) if any(trusted) else True  # aiohttp has loaded the system's already.
+            if any(trusted):
+                self.ssl = _trusting(*trusted)
+            elif sys.platform in ("darwin", "win32"):  # Elsewhere the system's store is OpenSSL's, which aiohttp has.
+                self.ssl = _system_trust()
 
 
 class Attempt:
@@ -105,16 +117,19 @@ class Attempt:
         # A given timeout covers connecting too: thousands of runs starting at once can hold the loop up for longer.
         self._connecting = _QUICK_TO_CONNECT if timeout is None else _PATIENT
         self.headers: Mapping[str, str] = {}
+        self.timed_out = False
 
-    async def send(self, headers: dict[str, str], body: bytes) -> None:
-        """Feed the answer to the reader, or raise `ModelError`."""
+    async def send(self, headers: dict[str, str], body: bytes | None) -> None:
+        """Feed the answer to the reader, or raise `ModelError`. Without a body, the request is a GET."""
+        method = "GET" if body is None else "POST"
         route, session, started = self.route, await _session(), time.monotonic()
         try:
             async with (
                 asyncio.timeout(self.timeout) as deadline,
-                session.post(
+                session.request(
+                    method,
                     route.url,
-                    data=body if len(body) < _LARGE_BODY_BYTES else io.BytesIO(body),
+                    data=io.BytesIO(body) if body and len(body) >= _LARGE_BODY_BYTES else body,
                     headers=headers,
                     proxy=route.proxy,
                     ssl=route.ssl,
@@ -123,9 +138,9 @@ class Attempt:
                 ) as response,
             ):
                 self.headers = response.headers
-                log.info("POST %s: %d after %.2f s", route.shown, response.status, time.monotonic() - started)
-                if response.status < 300 and "event-stream" in self.headers.get("Content-Type", ""):
-                    await self._read_stream(response, deadline)
+                log.info("%s %s: %d after %.2f s", method, route.shown, response.status, time.monotonic() - started)
+                if response.status < 300 and (stream := _stream_for(self.headers.get("Content-Type", ""))):
+                    await self._read_stream(response, stream, deadline)
                 else:
                     await self._read_whole(response)
             return
@@ -133,8 +148,10 @@ class Attempt:
             failure = ModelError(f"{error}. To trust a private authority, set SSL_CERT_FILE.")
         except aiohttp.ClientError as error:
             failure = UnavailableError(f"No complete answer from {route.shown}: {str(error) or type(error).__name__}")
+            failure.possibly_billed = not isinstance(error, _NEVER_SENT)
         except TimeoutError:
-            failure = UnavailableError(f"{route.shown} made no progress for {self.timeout:g} s. See timeout=.")
+            self.timed_out = True
+            failure = billed(UnavailableError(f"{route.shown} made no progress for {self.timeout:g} s. See timeout=."))
         raise failure  # Outside the handlers, since aiohttp's errors hold the request's headers.
 
     async def _read_whole(self, response: aiohttp.ClientResponse) -> None:
@@ -151,32 +168,32 @@ class Attempt:
         else:
             raise UnavailableError(f"{self.route.shown} answered with no JSON. Is base_url right? It said: {body}")
 
-    async def _read_stream(self, response: aiohttp.ClientResponse, deadline: asyncio.Timeout) -> None:
-        stream, loop = EventStream(), asyncio.get_running_loop()
+    async def _read_stream(
+        self, response: aiohttp.ClientResponse, stream: EventStream | LineStream, deadline: asyncio.Timeout
+    ) -> None:
+        loop = asyncio.get_running_loop()
         while not self.reader.closed:
-            chunk = await _next_chunk(response)
-            progress = [self._read_event(data) for data in (stream.feed(chunk) if chunk else stream.close())]
+            chunk, progress = await _next_chunk(response), self.reader.progress
+            for data in stream.feed(chunk) if chunk else stream.close():
+                self._read_event(data)
             if not chunk:
                 return
-            if any(progress):
+            if self.reader.progress > progress:
                 deadline.reschedule(loop.time() + self.timeout)
         deadline.reschedule(None)
         if not response.content.at_eof():  # Only a connection that is read to its end can be used again.
             with contextlib.suppress(TimeoutError, aiohttp.ClientError):
                 await asyncio.wait_for(response.content.readany(), 0.1)
 
-    def _read_event(self, data: bytes) -> bool:
-        """Pass one event on, and say whether it was more than a sign of life."""
+    def _read_event(self, data: bytes) -> None:
         if self.reader.closed or not data.strip():
-            return False
+            return
         if data.strip() == b"[DONE]":
             self.reader.done()
-            return True
-        event = loads(data)
-        if not isinstance(event, dict):  # Skipping it could turn a call into a different one.
-            raise UnavailableError(f"The stream broke off or is garbled, at: {event}")
-        self._read(self.reader.event, event)
-        return event.get("type") != "ping"
+        elif isinstance(event := loads(data), dict):
+            self._read(self.reader.event, event)
+        else:  # Skipping it could turn a call into a different one.
+            raise billed(UnavailableError(f"The stream broke off or is garbled, at: {event}"))
 
     def _read(self, read: Callable[[dict[str, Any]], None], value: dict[str, Any]) -> None:
         try:
@@ -184,7 +201,7 @@ class Attempt:
         except (AttributeError, LookupError, TypeError) as error:
             if self.reader.in_callback:
                 raise
-            raise ModelError(f"{self.route.shown} answered in an unknown shape ({error!r}): {value}") from None
+            raise billed(ModelError(f"{self.route.shown} answered in an unknown shape ({error!r}): {value}")) from None
 
     def delay(self, error: ModelError, failures: int) -> float | None:
         """Seconds to wait before trying again, or None where that would not help."""
@@ -192,24 +209,30 @@ class Attempt:
         passing = isinstance(error, RateLimitError | UnavailableError)
         if self.reader.spoke or isinstance(error, QuotaError) or advice == "false" or not (passing or advice == "true"):
             return None
-        asked = _retry_after(self.headers)
+        asked = _retry_after(self.headers, error)
         if asked is not None and asked >= 0:
             return asked if asked <= MAX_RETRY_AFTER_SECONDS else None
         return min(FIRST_BACKOFF_SECONDS * 2.0 ** min(failures, 16), MAX_BACKOFF_SECONDS) * random.uniform(0.75, 1)
 
 
+def _stream_for(content_type: str) -> EventStream | LineStream | None:
+    if "event-stream" in content_type:
+        return EventStream()
+    return LineStream() if "ndjson" in content_type else None
+
+
 async def _next_chunk(response: aiohttp.ClientResponse) -> bytes:
     chunk = await response.content.readany()
     if response.content.total_bytes > MAX_REPLY_BYTES:
-        raise ModelError(f"The answer is larger than {MAX_REPLY_BYTES >> 20} MiB.")
+        raise billed(ModelError(f"The answer is larger than {MAX_REPLY_BYTES >> 20} MiB."))
     return chunk
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
+def _retry_after(headers: Mapping[str, str], error: ModelError) -> float | None:
     with contextlib.suppress(KeyError, ValueError):
         return float(headers["retry-after-ms"]) / 1000
     with contextlib.suppress(KeyError, ValueError):
         return float(headers["retry-after"])
     with contextlib.suppress(KeyError, ValueError):
         return email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
-    return None
+    return error._retry_after

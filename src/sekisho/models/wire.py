@@ -1,4 +1,4 @@
-"""The spellings that every wire format shares: JSON, call ids, arguments, results and images."""
+"""The spellings that every wire format shares: JSON, call ids, arguments and results."""
 
 import base64
 import functools
@@ -10,7 +10,8 @@ from typing import Any
 
 import msgspec
 
-from sekisho.transcript import Call, File, Reply, ToolResult
+from sekisho.text import valid_text
+from sekisho.transcript import Call, Reply, ToolResult
 
 # Providers reject empty messages, and many chat templates reject a missing turn.
 NO_TEXT = "(empty)"
@@ -20,14 +21,13 @@ MAX_NESTING = 100
 
 _ILLEGAL_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 _compiled = functools.cache(re.compile)
-_IMAGE_SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8": "image/jpeg", b"GIF8": "image/gif", b"RIFF": "image/webp"}
 
 
 def dumps(value: Any) -> bytes:
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:  # Half a surrogate pair, as in a file name that is not UTF-8.
-        return json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace")
+        return valid_text(json.dumps(value, ensure_ascii=False, default=str)).encode()
 
 
 def dumps_each(values: Iterable[Any]) -> bytes:
@@ -84,7 +84,7 @@ def legal_id(call_id: str, pattern: str) -> str:
     """The id itself where the provider accepts it, else nine characters derived from it, which all accept."""
     if _compiled(pattern).fullmatch(call_id):
         return call_id
-    return base64.b32encode(digest(call_id.encode(errors="replace")).to_bytes(8)).decode()[:9]
+    return base64.b32encode(digest(valid_text(call_id).encode()).to_bytes(8)).decode()[:9]
 
 
 def legal_name(name: str) -> str:
@@ -111,23 +111,3 @@ def result_text(result: ToolResult) -> str:
     if result.status == "ok" or result.text.startswith("Error"):
         return result.text
     return f"Error: {result.text}"
-
-
-def with_images(text: str, files: tuple[File, ...], max_bytes: int) -> tuple[str, list[File]]:
-    """The images that a model can be shown, and the text with a line for each one that it cannot."""
-    lines, shown = [text] if text.strip() else [], []
-    for image in (file for file in files if file.is_image):
-        if 0 < len(image.data) <= max_bytes:
-            shown.append(image)
-        else:
-            lines.append(f"[The image {image.name} was left out: this model cannot be shown it.]")
-    return "\n".join(lines) or NO_TEXT, shown
-
-
-def image_type(image: File) -> str:
-    """Providers check the type against the bytes, and a JPEG is often saved under a name that ends in .png."""
-    return next((kind for start, kind in _IMAGE_SIGNATURES.items() if image.data.startswith(start)), image.media_type)
-
-
-def image_url(image: File) -> str:
-    return f"data:{image_type(image)};base64,{base64.b64encode(image.data).decode()}"

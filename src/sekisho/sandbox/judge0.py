@@ -27,12 +27,17 @@ from sekisho.transcript import File
 QUEUED, RUNNING, ACCEPTED, TIME_LIMIT, COMPILE_ERROR, INTERNAL_ERROR, BAD_EXECUTABLE = 1, 2, 3, 5, 6, 13, 14
 FIELDS = "status,stdout,stderr,compile_output,message,exit_code,exit_signal,memory"
 QUEUE_SECONDS = 120
+STOCK_EXTRACT_KB = 10_240
 NO_VARIABLES = "Each program here starts afresh: earlier variables are gone."
 
 
 class Language(msgspec.Struct):
     id: int
     name: str
+
+
+class Limits(msgspec.Struct):
+    max_extract_size: int = STOCK_EXTRACT_KB
 
 
 class Receipt(msgspec.Struct):
@@ -112,6 +117,7 @@ class Judge0(Engine):
             self._language_id = self._language_id or _newest(
                 self.language, await client.read(list[Language], "GET", "/languages")
             )
+            await _check_size(client, job.files)
             # Polling works on every server, and waiting only where the operator allows it.
             token = (await client.read(Receipt, "POST", "/submissions", json=self._request(job, mark))).token
             if not re.fullmatch(r"[\w-]+", token):
@@ -177,6 +183,19 @@ class _Runner:
 
     def close(self) -> None:
         self._files = {}
+
+
+async def _check_size(client: remote.Client, files: tuple[File, ...]) -> None:
+    """A server that cannot unpack the files says nothing, and runs the program on what it has of them."""
+    size, limits = sum(len(file.data) for file in files), Limits()
+    if size > limits.max_extract_size * 1024:
+        with contextlib.suppress(SandboxError):  # An operator may have raised the limit, and may hide this route.
+            limits = await client.read(Limits, "GET", "/config_info")
+    if size > limits.max_extract_size * 1024:
+        raise SandboxError(
+            f"The files have {size:,} bytes, and this Judge0 unpacks at most {limits.max_extract_size * 1024:,}. "
+            "Send fewer or smaller files, or raise MAX_EXTRACT_SIZE on the server."
+        )
 
 
 def _newest(language: str, offered: list[Language]) -> int:

@@ -49,7 +49,7 @@ class GrammarError(ModelError):
     """The engine cannot compile a job's grammar."""
 
 
-class Engine:
+class InferenceEngine:
     """One loaded model, for any number of threads and event loops. It starts again if its process has died."""
 
     def __init__(self, folder: Path) -> None:

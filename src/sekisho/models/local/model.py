@@ -12,10 +12,11 @@ from sekisho.concurrency import in_thread
 from sekisho.errors import require
 from sekisho.models.base import Model, OnDelta, Request
 from sekisho.models.local import prompt, weights
-from sekisho.models.local.engine import End, Engine, GrammarError, Job
+from sekisho.models.local.engine import End, GrammarError, InferenceEngine, Job
 from sekisho.models.local.grammar import grammar
 from sekisho.models.local.syntax import Offer, Reader
 from sekisho.models.local.template import Template
+from sekisho.models.think_tags import ThinkTagSplitter
 from sekisho.transcript import Delta, Message, Reply, ToolResult, ToolSpec, Usage, User
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -100,7 +101,8 @@ class Local(Model):
             rules = grammar(offer, request.tool_choice, request.output, markers, schemas=schemas)
             job = Job(text, loaded.window, limit, self._temperature, rules if self._grammar else None, tuple(markers))
             reader = Reader(offer if request.tool_choice != "none" else Offer((), offer.syntax))
-            return self._reply(reader, await _stream(loaded.engine, job, reader, on_delta))
+            end, reasoning = await _stream(loaded.engine, job, reader, on_delta)
+            return self._reply(reader, end).replace(reasoning=reasoning)
 
         try:
             return await generate(schemas=True)
@@ -132,26 +134,33 @@ def _without_repeats(reply: Reply, last: Reply, tools: Sequence[ToolSpec]) -> Re
     return reply.replace(calls=tuple(new))
 
 
-async def _stream(engine: Engine, job: Job, reader: Reader, on_delta: OnDelta | None) -> End:
-    def show(prose: str) -> None:
-        if prose and on_delta:
-            on_delta(Delta(prose))
+async def _stream(engine: InferenceEngine, job: Job, reader: Reader, on_delta: OnDelta | None) -> tuple[End, str]:
+    """Feed the answer to the reader. Gives how it ended, and the reasoning before it, where no call counts."""
+    splitter, reasoning = ThinkTagSplitter(opened=job.prompt.rstrip().endswith("<think>")), []
 
-    def take(piece: str) -> bool:
-        show(reader.feed(piece))
+    def show(delta: Delta) -> None:
+        if delta.text and on_delta:
+            on_delta(delta)
+
+    def take(piece: str, is_last: bool = False) -> bool:
+        for delta in splitter.feed(piece, is_last):
+            if delta.kind == "reasoning":
+                reasoning.append(delta.text)
+            show(delta if delta.kind == "reasoning" else Delta(reader.feed(delta.text)))
         # A grammar ends the reply there itself, and the engine keeps only a finished reply for the next request.
         return bool(job.grammar) or not reader.block_closed
 
     end = await engine.generate(job, take)
-    show(reader.finish())
-    return end
+    take("", is_last=True)
+    show(Delta(reader.finish()))
+    return end, "".join(reasoning)
 
 
 class _Loaded:
     """What every `Local` of one model shares."""
 
     def __init__(self, folder: Path) -> None:
-        self.template, self.engine, self.window = Template(folder), Engine(folder), _window(folder)
+        self.template, self.engine, self.window = Template(folder), InferenceEngine(folder), _window(folder)
 
 
 _models: weakref.WeakValueDictionary[Path, _Loaded] = weakref.WeakValueDictionary()

@@ -12,6 +12,7 @@ from sekisho.errors import require
 from sekisho.models.errors import ModelError
 from sekisho.models.local.syntax import TAGGED_LIST, Syntax, to_json
 from sekisho.models.local.weights import JOINER
+from sekisho.text import valid_text
 from sekisho.transcript import Call, ToolSpec
 
 Turn = dict[str, Any]  # A message in the form that the hub's chat templates take.
@@ -57,7 +58,7 @@ class Template:
             )
         except Exception as error:
             raise ModelError(f"The model's chat template refused this conversation: {error}") from error
-        return text.encode(errors="replace").decode()
+        return valid_text(text)
 
     def _inert(self, value: Any) -> Any:
         if isinstance(value, str):
