@@ -8,13 +8,20 @@ from typing import Annotated, Any, Protocol
 import msgspec
 import pydantic
 import pydantic_core
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 from sekisho.errors import DefinitionError, ToolError
 from sekisho.text import clip
+from sekisho.tools.classes import adapter_for
+from sekisho.tools.data import NoDataError, sets_sorted, to_data
+from sekisho.tools.recheck import validator_for_code
+from sekisho.tools.shapes import MASK, NEVER_STORED, TAG, Lost, LostError, MisfitError, is_tagged, within
+from sekisho.tools.stored import shape_of
+from sekisho.tools.structures import decode_structures
 
 MAX_PROBLEMS = 10
+_WRONG_CLASS = frozenset({"model_type", "dataclass_type", "dict_type", "model_attributes_type"})
 
 
 class Arguments(Protocol):
@@ -24,7 +31,10 @@ class Arguments(Protocol):
         """The arguments as the tool's function takes them. Raises `ToolError`, in words that a model can act on."""
 
     def to_json(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        """Validated arguments as JSON data."""
+        """Validated arguments as JSON data, the same in every process. A secret is masked."""
+
+    def restore(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments that `to_json` was given, not validated again. Raises `ToolError` where they cannot be had."""
 
 
 class Untitled(GenerateJsonSchema):
@@ -52,30 +62,82 @@ class TypedArguments:
 
     def __init__(self, tool: str, parameters: list[Parameter]) -> None:
         # Fields get neutral names, since a parameter may be called `schema`, `json` or `_private`.
-        self._names = {f"field{number}": parameter.name for number, parameter in enumerate(parameters)}
+        numbered = [(f"field{number}", parameter) for number, parameter in enumerate(parameters)]
+        self._names = {field: parameter.name for field, parameter in numbered}
         try:
             self._model, self.schema = _build(tool, parameters)
         except (pydantic.PydanticUserError, TypeError, ValueError):
             for parameter in parameters:
                 _blame(tool, parameter)
             raise
+        self._fields = {parameter.name: self._model.model_fields[field] for field, parameter in numbered}
+        self._shapes = {parameter.name: shape_of(parameter.annotation) for parameter in parameters}
 
     def validate(self, args: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
         try:
-            if from_json:
-                validated = self._model.model_validate_json(pydantic_core.to_json(args))
-            else:  # pydantic trusts instances, which a hook may have changed, so they are taken apart first.
-                plain = _any().dump_python(args, round_trip=True)
-                validated = self._model.model_validate(_by_name(plain, self._names), by_name=True)
+            values = self._from_json(args) if from_json else self._from_code(args)
         except ValidationError as error:
             raise ToolError(describe(error, self._names)) from None
-        return {name: getattr(validated, field) for field, name in self._names.items()}
+        return {name: values[field] for field, name in self._names.items()}
+
+    def _from_json(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return vars(self._model.model_validate_json(pydantic_core.to_json(args)))
+        except ValidationError:
+            if (decoded := decode_structures(args, self.schema)) == args:
+                raise
+        return vars(self._model.model_validate_json(pydantic_core.to_json(decoded)))
+
+    def _from_code(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        # Fields are accepted by name for the sake of nested models, which must not let our own neutral names in.
+        if unknown := [name for name in args if name not in self._fields]:
+            raise ToolError(_listed(([name], "Extra inputs are not permitted") for name in unknown))
+        try:
+            validated = self._for_code.validate_python(dict(args), by_name=True)
+        except ValidationError as error:
+            # An instance may stand where a dict is expected, or another class with the same fields.
+            foreign = {str(problem["loc"][0]) for problem in error.errors() if problem["type"] in _WRONG_CLASS}
+            if not foreign:
+                raise
+            apart = {name: adapter_for(Any).dump_python(args[name], round_trip=True) for name in foreign & args.keys()}
+            validated = self._for_code.validate_python({**args, **apart}, by_name=True)
+        return dict(validated[0])
+
+    @functools.cached_property
+    def _for_code(self) -> pydantic_core.SchemaValidator:
+        return validator_for_code(self._model)
 
     def to_json(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        values = {field: args[name] for field, name in self._names.items() if name in args}
-        instance = self._model.model_construct(None, **values)
-        plain = instance.model_dump(mode="json", by_alias=True, round_trip=True, warnings=False)
-        return _finite(plain | {name: str(args[name]) for name in args if name not in plain})
+        plain = {}
+        for name, field in self._fields.items():
+            value = args[name] if name in args else field.get_default(call_default_factory=True, validated_data={})
+            if name in self._odd_defaults and value is field.default:
+                plain[name] = self._odd_defaults[name]
+            elif value is not pydantic_core.PydanticUndefined:
+                plain[name] = self._shapes[name].dump(value)
+        return _finished(plain | {name: str(args[name]) for name in args if name not in plain})
+
+    def restore(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        if changed := sorted(recorded.keys() ^ self._fields.keys()):
+            raise ToolError(f"The tool's parameters have changed since the call was recorded: {', '.join(changed)}.")
+        return {name: self._restored(name, recorded[name]) for name in self._fields}
+
+    def _restored(self, name: str, data: Any) -> Any:
+        if name in self._odd_defaults and data == self._odd_defaults[name] and data != MASK:
+            return self._fields[name].default
+        try:
+            return within(name, self._shapes[name], data)
+        except (MisfitError, LostError) as error:
+            raise ToolError(f"The recorded arguments cannot be restored: {error}.") from None
+
+    @functools.cached_property
+    def _odd_defaults(self) -> dict[str, Any]:
+        """As JSON, the defaults that are not of their parameters' types. They need no tag: the function has them."""
+        defaults = {name: field.default for name, field in self._fields.items()}
+        given = {name: value for name, value in defaults.items() if value is not pydantic_core.PydanticUndefined}
+        return {
+            name: _default_as_json(value) for name, value in given.items() if is_tagged(self._shapes[name].dump(value))
+        }
 
 
 class SchemaArguments:
@@ -95,13 +157,20 @@ class SchemaArguments:
 
     def validate(self, args: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
         plain = self.to_json(args)
+        if self._validator.is_valid(plain):
+            return plain
+        plain = self.to_json(decode_structures(plain, self.schema)) if from_json else plain
         problems = [(error.instance_path, error.message) for error in self._validator.iter_errors(plain)]
         if problems:
             raise ToolError(_listed(problems))
         return plain
 
     def to_json(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        return _finite(pydantic_core.to_jsonable_python(dict(args)))
+        plain = pydantic_core.to_jsonable_python(dict(args))
+        return _finished(plain if plain == args else sets_sorted(plain, adapter_for(Any).dump_python(dict(args))))
+
+    def restore(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        return self.to_json(recorded)
 
 
 def describe(error: ValidationError, names: Mapping[str, str] | None = None) -> str:
@@ -138,30 +207,29 @@ def _blame(tool: str, parameter: Parameter) -> None:
         ) from None
 
 
-def _by_name(args: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    """Fields are accepted by name for the sake of nested models, which must not let our own neutral names in."""
-    if unknown := [name for name in args if name not in names.values()]:
-        raise ToolError(_listed(([name], "Extra inputs are not permitted") for name in unknown))
-    return dict(args)
+def _default_as_json(default: Any) -> Any:
+    try:
+        return to_data(default)
+    except NoDataError:
+        return "(default)"
 
 
-def _finite(args: dict[str, Any]) -> dict[str, Any]:
-    """NaN compares false with everything, so it would slip under any limit that a guard sets."""
-    for name, value in args.items():
-        unseen = [value]
-        while unseen:
-            item = unseen.pop()
-            if isinstance(item, float) and not math.isfinite(item):
-                raise ToolError(f"{name}: Input should be a finite number")
-            if isinstance(item, dict | list):
-                unseen.extend(item.values() if isinstance(item, dict) else item)
-    return args
+def _finished(args: dict[str, Any]) -> dict[str, Any]:
+    return {name: value if type(value) in (str, int) else _settled(name, value) for name, value in args.items()}
+
+
+def _settled(name: str, data: Any) -> Any:
+    """The data as a journal will give it back, so that a call is the same before and after a pause."""
+    if isinstance(data, Lost):
+        return MASK if data["why"] == NEVER_STORED else dict(data)
+    # NaN compares false with everything, so it would slip under any limit that a guard sets.
+    number = float(data["value"]) if is_tagged(data) and data[TAG] == "float" else data
+    if isinstance(number, float) and not math.isfinite(number):
+        raise ToolError(f"{name}: Input should be a finite number")
+    if isinstance(data, dict):
+        return {key: _settled(name, item) for key, item in data.items()}
+    return [_settled(name, item) for item in data] if isinstance(data, list) else data
 
 
 def _refuse_to_fetch(uri: str) -> Any:
     raise ValueError("a $ref outside the schema is never fetched; copy its target into $defs")
-
-
-@functools.cache
-def _any() -> TypeAdapter[Any]:
-    return TypeAdapter(Any)
