@@ -1,4 +1,4 @@
-"""A PostgreSQL server of the tests' own, on loopback."""
+"""A PostgreSQL server and a PgBouncer of the tests' own, on loopback."""
 
 import contextlib
 import itertools
@@ -75,15 +75,43 @@ def _binaries():
     return Path(initdb).resolve().parent
 
 
+def _process_options(folder):
+    options = {"cwd": folder, "stdout": subprocess.DEVNULL}
+    if os.geteuid() == 0:  # Both programs refuse to run as root.
+        shutil.chown(folder, "nobody")
+        options |= {"user": "nobody", "group": 65534, "extra_groups": []}
+    return options
+
+
+@contextlib.contextmanager
+def run_pgbouncer(server, **settings):
+    """A pooler in front of all the server's databases. What this yields is used as the server is."""
+    if not (program := shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")):
+        pytest.skip("pgbouncer is not installed")
+    pooler = Postgres(free_port())
+    settings |= {"listen_addr": "127.0.0.1", "listen_port": pooler.port, "unix_socket_dir": ""}
+    settings |= {"auth_type": "plain", "auth_file": "users"}
+    lines = ["[databases]", f"* = host=127.0.0.1 port={server.port}", "[pgbouncer]"]
+    lines += [f"{name} = {value}" for name, value in settings.items()]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in {"pgbouncer.ini": "\n".join(lines), "users": f'"tester" "{PASSWORD}"'}.items():
+            Path(folder, name).write_text(f"{text}\n")
+            Path(folder, name).chmod(0o644)
+        options = _process_options(folder)
+        with subprocess.Popen([program, "pgbouncer.ini"], stderr=subprocess.DEVNULL, **options) as own:
+            try:
+                wait_until(pooler.is_up, "PgBouncer is up")
+                yield pooler
+            finally:
+                own.kill()
+
+
 @contextlib.contextmanager
 def run_postgres():
     pytest.importorskip("psycopg", reason="the postgres extra is not installed")
     binaries, server = _binaries(), Postgres(free_port())
     with tempfile.TemporaryDirectory() as folder:
-        options = {"cwd": folder, "stdout": subprocess.DEVNULL}
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
-            shutil.chown(folder, "nobody")
-            options |= {"user": "nobody", "group": 65534, "extra_groups": []}
+        options = _process_options(folder)
         Path(folder, "password").write_text(PASSWORD)
         Path(folder, "password").chmod(0o644)
         setup = "-D data -U tester -A password --pwfile password -E UTF8 --locale C --no-sync"

@@ -5,12 +5,14 @@ write.
 """
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from sekisho.errors import JournalError, require
+from sekisho.journal import pooler
 from sekisho.journal.store import WAIT_SECONDS, Store, lock_number
 
 # In any other shape, a part of the password could be taken for the host or the port, and be quoted in an error.
@@ -62,7 +64,14 @@ class PostgresStore(Store):
             options = psycopg.conninfo.conninfo_to_dict(self._url)
         if options is None:
             raise JournalError(_BAD_URL)
-        self._connection = psycopg.connect(**_CLIENT | options | {"client_encoding": "UTF8"}, autocommit=True)
+        connect = functools.partial(psycopg.connect, **_CLIENT | options | {"client_encoding": "UTF8"}, autocommit=True)
+        self._connection = connect()
+        if pooler.shares_sessions(self._connection, connect):  # Before any setting reaches another client's session.
+            raise JournalError(
+                f"The journal {self.name} is behind a connection pooler, such as PgBouncer, in transaction or "
+                "statement mode. There the locks that keep two processes from running one thread do not hold. "
+                "Connect to PostgreSQL directly, or through a pool with pool_mode = session."
+            )
         self.execute(_SERVER)
         if self._tables() is None:
             self._create()
