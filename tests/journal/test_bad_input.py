@@ -16,7 +16,7 @@ from sekisho.journal import codec, open_journal, read_export, sqlite
 from sekisho.testing import call
 from tests.journal.office import following
 from tests.journal.servers import PASSWORD, free_port, wait_until
-from tests.journal.test_conformance import talker
+from tests.journal.test_conformance import ids, talker
 from tests.journal.victims import started, when_free
 
 
@@ -142,7 +142,6 @@ def test_a_server_out_of_space_stops_the_run_before_its_write(postgres):
         "UPDATE sekisho_entries SET entry = replace(entry, 'Hello', 'Jello')",
         "DELETE FROM sekisho_entries WHERE position = 1",
         "DELETE FROM sekisho_entries WHERE position = (SELECT max(position) FROM sekisho_entries)",
-        "UPDATE sekisho_runs SET info = '{'",
         "DROP TABLE sekisho_entries",
     ],
 )
@@ -152,13 +151,40 @@ def test_damaged_rows_are_found(place, sql, damage):
     assert_refused(place, "is corrupt.*left untouched")
 
 
-def test_a_damaged_thread_spares_the_others_and_can_be_deleted(place, sql):
-    for thread in "tu":
-        talker(place).run("Hi.", thread=thread)
-    sql(place, "UPDATE sekisho_entries SET entry = '' WHERE thread = 't'")
-    assert talker(place).run("Hi.", thread="u").status == "done"
-    open_journal(place).delete(thread="t")
+def test_a_damaged_summary_is_worked_out_again(place, sql):
+    talker(place).run("Hi.", thread="t")
+    before = open_journal(place).runs()
+    sql(place, "UPDATE sekisho_runs SET info = '{'")
+    assert open_journal(place).runs() == before
     assert talker(place).run("Hi.", thread="t").status == "done"
+
+
+@pytest.mark.parametrize("summary_too", [False, True])
+@pytest.mark.parametrize("deleting", [{"thread": "t"}, {"run_id": "b"}])
+def test_a_damaged_run_is_listed_spares_the_others_and_can_be_deleted(place, sql, summary_too, deleting):
+    for thread, run_id in ("ua", "tb", "uc"):
+        talker(place).run("Hi.", thread=thread, run_id=run_id)
+    sql(place, "UPDATE sekisho_entries SET entry = '' WHERE thread = 't'")
+    if summary_too:
+        sql(place, "UPDATE sekisho_runs SET info = '[' WHERE thread = 't'")
+    journal = open_journal(place)
+    assert [(run.run_id, run.status) for run in journal.runs()] == [("c", "done"), ("b", "done"), ("a", "done")]
+    assert ids(journal.runs(before="b")) == ["a"]
+    assert talker(place).run("Hi.", thread="u").status == "done"
+    journal.delete(**deleting)
+    assert talker(place).run("Hi.", thread="t").status == "done"
+
+
+def test_a_run_with_every_column_damaged_is_listed_and_its_thread_can_be_deleted(path, sql):
+    for thread in "tu":
+        talker(path).run("Hi.", thread=thread, run_id=thread)
+    columns = ", ".join(f"{each} = x'ff'" for each in ("start", "stop", "started", "status", "info"))
+    sql(path, f"UPDATE sekisho_runs SET {columns} WHERE id = 't'")
+    journal = open_journal(path)
+    assert sorted(ids(journal.runs())) == ["t", "u"]
+    assert_refused(path, "the record of run t in thread t is damaged")
+    journal.delete(thread="t")
+    assert ids(journal.runs()) == ["u"]
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,22 @@ def test_a_read_only_file_is_read(file_mode, folder_mode):
         assert not [*path.parent.glob("*-wal"), *path.parent.glob("*-shm")]
 
 
+def test_a_reader_without_write_access_notices_a_write_under_it(tmp_path, sql, monkeypatch):
+    store = (journal := open_journal(path := copy_to_sqlite(FORMATS / "1", tmp_path)))._store
+    execute = store.execute
+
+    def disturbed(statement, parameters=()):
+        if "FROM sekisho_runs" in statement:
+            sql(path, "DELETE FROM sekisho_entries")
+        return execute(statement, parameters)
+
+    os.utime(path, (0, 0))
+    monkeypatch.setattr(store, "_is_writable", lambda: False)
+    monkeypatch.setattr(store, "execute", disturbed)
+    with pytest.raises(JournalError, match="changed while it was read"):
+        journal.runs()
+
+
 def test_a_role_needs_only_to_select_to_read_and_not_to_own_the_tables_to_migrate(postgres, version):
     url = copy_to_postgres(FORMATS / "1", postgres)
     name = url.rpartition("=")[2]

@@ -103,7 +103,10 @@ class Journal(ABC):
         block_on(self.adelete(run_id, thread=thread))
 
     async def adelete(self, run_id: str | None = None, *, thread: str | None = None) -> None:
-        await self._delete((await self._locate(run_id, thread)).info.thread, run_id)
+        # Listing finds a thread even if its latest run is too damaged to locate.
+        if run_id is not None or thread is None or not await self.aruns(thread=thread, limit=1):
+            thread = (await self._locate(run_id, thread)).info.thread
+        await self._delete(thread, run_id)
 
     @abstractmethod
     def writer(self, thread: str) -> AbstractAsyncContextManager[Writer]:

@@ -1,17 +1,20 @@
 """The stored format: an entry as JSON, and a thread as JSON lines."""
 
 import codecs
+import contextlib
 import functools
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from sekisho.errors import JournalError
+from sekisho.journal import normalize
 from sekisho.transcript import AnyEntry, Entry, Record
+
+R = TypeVar("R", bound=Record)
 
 FORMAT = 2
 MAX_ENTRY_BYTES = 256 * 2**20
@@ -36,27 +39,81 @@ def check_format(found: int, name: str) -> None:
         )
 
 
-def encode(record: Record) -> bytes:
+def prepare(record: R) -> tuple[R, bytes]:
+    """A record as it will be read back, and its JSON. Raises `JournalError` for one that could not be read back."""
     try:
-        data = msgspec.json.encode(record)
-    except UnicodeEncodeError:  # Half a surrogate pair, as in an error about a file's name, must not strand a run.
-        data = json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace")
+        stored, data = _round_trip(record)
+        if data.count(b"[") + data.count(b"{") > normalize.MAX_DEPTH:
+            normalize.check_depth(stored)
+    except normalize.UnfitError as error:
+        raise _unfit(record, error) from None
     if len(data) > MAX_ENTRY_BYTES:
         raise JournalError(
             f"A {type(record).__name__} entry takes {len(data) >> 20} MB, and a journal stores up to "
             f"{MAX_ENTRY_BYTES >> 20} MB in one. Keep large data in files, and pass their names."
         )
-    return data
+    return stored, data
+
+
+def encode(record: Record) -> bytes:
+    """The JSON of a record that a journal holds already, to which the limits on new ones do not apply."""
+    try:
+        return _round_trip(record)[1]
+    except normalize.UnfitError as error:
+        raise _unfit(record, error) from None
+
+
+def decode(data: bytes, written_in: int) -> Entry:
+    """Read an entry that this format stored. Raises `ValueError` for anything else."""
+    try:
+        try:
+            entry: Entry = _decoder(Entry).decode(data)
+        except msgspec.ValidationError as error:
+            if written_in != 1:
+                raise
+            entry = _salvage(data, error)
+    except RecursionError:
+        raise ValueError(f"The entry {normalize.TOO_DEEP}") from None
+    return entry
+
+
+def _salvage(data: bytes, error: msgspec.ValidationError) -> Entry:
+    """Format 1 stored entries without checking them, so an intact one may hold a value of the wrong type."""
+    try:
+        entry: Entry = normalize.salvage(data, AnyEntry)
+    except normalize.UnfitError:
+        raise error from None
+    return entry
+
+
+def _round_trip(record: R) -> tuple[R, bytes]:
+    # Nearly every record is right as it is, and reading it back is the quickest way to know.
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        data = msgspec.json.encode(record)
+        if _decoder(type(record)).decode(data) == record:
+            return record, data
+    try:
+        record = normalize.normalize(record, _declared(type(record)))
+        return record, msgspec.json.encode(record)
+    except RecursionError:
+        raise normalize.UnfitError(normalize.TOO_DEEP) from None
+
+
+def _unfit(record: Record, error: normalize.UnfitError) -> JournalError:
+    kind = type(record).__name__
+    return JournalError(
+        f"A {kind} entry cannot be stored: {'.'.join([kind, *error.path])} {error}. The journal was left as it was. "
+        "Correct the model, tool or hook that made the value."
+    )
+
+
+def _declared(kind: type[Record]) -> Any:
+    return AnyEntry if issubclass(kind, Entry) else kind
 
 
 @functools.cache
-def _decoder() -> msgspec.json.Decoder[AnyEntry]:
-    return msgspec.json.Decoder(AnyEntry)
-
-
-def decode(data: bytes) -> Entry:
-    """Raises `ValueError` for anything but an entry."""
-    return _decoder().decode(data)
+def _decoder(kind: type[Record]) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(_declared(kind))
 
 
 def dump(thread: str, entries: Sequence[Entry]) -> bytes:
@@ -84,8 +141,8 @@ def load(source: Source) -> tuple[str, tuple[Entry, ...]]:
     entries = []
     for number, line in lines:
         try:
-            entries.append(decode(line))
-        except (ValueError, RecursionError) as error:
+            entries.append(decode(line, header.format))
+        except ValueError as error:
             raise JournalError(f"{name} is damaged at line {number}: {error}. Export the run again.") from None
     if len(entries) != header.entries or not entries:
         raise JournalError(f"{name} has {len(entries)} entries of {header.entries}. Export the run again.")

@@ -4,13 +4,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-import msgspec
-
 from sekisho.errors import BusyError
 from sekisho.journal import codec, schema
 from sekisho.journal.base import Journal, Writer, deletion_start, run_exists
 from sekisho.journal.database_thread import DatabaseThread
 from sekisho.journal.info import RunInfo, RunSpan, spans_after
+from sekisho.journal.rows import latest_run, read_entries, read_spans, read_summaries
 from sekisho.journal.store import Store
 from sekisho.transcript import Entry
 
@@ -31,10 +30,10 @@ class DatabaseJournal(Journal):
             await self._database.run(lambda: self._database.release(thread, writer))
 
     async def _run(self, run_id: str) -> RunSpan | None:
-        return await self._query(lambda: next(iter(_spans(self._store, "WHERE id = ?", run_id)), None), None)
+        return await self._query(lambda: next(iter(read_spans(self._store, "WHERE id = ?", run_id)), None), None)
 
     async def _latest(self, thread: str) -> RunSpan | None:
-        return await self._query(lambda: _latest(self._store, thread), None)
+        return await self._query(lambda: latest_run(self._store, thread), None)
 
     async def _list(self, thread: str | None, status: str | None, before: RunInfo | None, limit: int) -> list[RunInfo]:
         filters: dict[str, Sequence[Any] | None] = {
@@ -45,12 +44,12 @@ class DatabaseJournal(Journal):
         where = " AND ".join(test for test, given in filters.items() if given) or "1 = 1"
         values = [value for given in filters.values() for value in given or ()]
         query = f"WHERE {where} ORDER BY started DESC, id DESC LIMIT ?"
-        return await self._query(lambda: [span.info for span in _spans(self._store, query, *values, limit)], [])
+        return await self._query(lambda: read_summaries(self._store, query, *values, limit), [])
 
     async def _read(self, thread: str, start: int, stop: int) -> Sequence[Entry]:
         def read() -> Sequence[Entry]:
-            latest = _latest(self._store, thread)  # A run may have been deleted since `stop` was looked up.
-            return _entries(self._store, thread, start, min(stop, latest.stop if latest else 0))
+            latest = latest_run(self._store, thread)  # A run may have been deleted since `stop` was looked up.
+            return read_entries(self._store, thread, start, min(stop, latest.stop if latest else 0))
 
         return await self._query(read, ())
 
@@ -59,7 +58,7 @@ class DatabaseJournal(Journal):
             self._database.acquire(thread, delete)
             try:
                 with self._store.reading():
-                    cut = thread, deletion_start(_latest(self._store, thread), run_id)
+                    cut = thread, deletion_start(latest_run(self._store, thread), run_id) if run_id else 0
                 with self._store.writing():
                     self._store.execute("DELETE FROM sekisho_runs WHERE thread = ? AND start >= ?", cut)
                     self._store.execute("DELETE FROM sekisho_entries WHERE thread = ? AND position >= ?", cut)
@@ -92,8 +91,8 @@ class _Writer(Writer):
     def acquire(self) -> None:
         self._database.acquire(self._thread, self)
         with self._store.reading():
-            self._last = _latest(self._store, self._thread)
-            self.entries = _entries(self._store, self._thread, 0, self._end)
+            self._last = latest_run(self._store, self._thread)
+            self.entries = read_entries(self._store, self._thread, 0, self._end)
             beyond = "SELECT 1 FROM sekisho_entries WHERE thread = ? AND position >= ? LIMIT 1"
             if self._store.execute(beyond, [self._thread, self._end]).fetchone():
                 raise self._store.corrupt(f"thread {self._thread} has entries that belong to no run")
@@ -103,8 +102,9 @@ class _Writer(Writer):
         return self._last.stop if self._last else 0
 
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
-        if spans := spans_after(self._last, self._thread, entries):
-            encoded = enumerate(map(codec.encode, entries), self._end)
+        prepared = [codec.prepare(entry) for entry in entries]
+        if spans := spans_after(self._last, self._thread, [entry for entry, _ in prepared]):
+            encoded = enumerate((data for _, data in prepared), self._end)
             rows = [(self._thread, position, schema.checksum(data), data.decode()) for position, data in encoded]
             await self._database.write(lambda: self._insert(spans, rows))
             self._last = spans[-1]
@@ -131,40 +131,11 @@ class _Writer(Writer):
         run_id = span.info.run_id
         row = run_id, self._thread, span.start, span.info.started, *_progress(span)
         if not self._store.execute(insert, row).rowcount:
-            raise run_exists(run_id) if _spans(self._store, "WHERE id = ?", run_id) else self._taken_over()
+            raise run_exists(run_id) if read_spans(self._store, "WHERE id = ?", run_id) else self._taken_over()
 
     def _taken_over(self) -> BusyError:
         return BusyError(f"Another writer has taken over thread {self._thread}, so this one has stopped.")
 
 
 def _progress(span: RunSpan) -> tuple[int, str, str]:
-    return span.stop, span.info.status, codec.encode(span.info).decode()
-
-
-def _spans(store: Store, clauses: str, *values: Any) -> list[RunSpan]:
-    rows = store.execute(f"SELECT info, start, stop FROM sekisho_runs {clauses}", values).fetchall()
-    try:
-        return [RunSpan(msgspec.json.decode(info, type=RunInfo), int(start), int(stop)) for info, start, stop in rows]
-    except (ValueError, TypeError):
-        raise store.corrupt("its list of runs is damaged") from None
-
-
-def _latest(store: Store, thread: str) -> RunSpan | None:
-    return next(iter(_spans(store, "WHERE thread = ? ORDER BY start DESC LIMIT 1", thread)), None)
-
-
-def _entries(store: Store, thread: str, start: int, stop: int) -> tuple[Entry, ...]:
-    query = """SELECT position, checksum, entry FROM sekisho_entries
-        WHERE thread = ? AND position >= ? AND position < ? ORDER BY position"""
-    entries: list[Entry] = []
-    for position, checksum, stored in store.execute(query, [thread, start, stop]).fetchall():
-        data = stored if isinstance(stored, bytes) else str(stored).encode()
-        if position != start + len(entries) or not schema.verified_format(data, checksum):
-            break
-        try:
-            entries.append(codec.decode(data))
-        except ValueError:
-            break
-    if start + len(entries) < stop:
-        raise store.corrupt(f"entry {start + len(entries)} of thread {thread} is damaged or missing")
-    return tuple(entries)
+    return span.stop, span.info.status, codec.prepare(span.info)[1].decode()
