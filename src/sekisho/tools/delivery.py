@@ -2,6 +2,9 @@
 
 Clients are known by the names of their exceptions, so none of them is imported. A doubt is settled as "unknown": that
 costs a question to a person, while a wrong "failed" invites the model to pay twice.
+
+An exception tells only of the request that raised it. A tool that makes several writes, or hides earlier attempts at
+one, has to raise `UncertainError` itself.
 """
 
 import errno
@@ -18,7 +21,7 @@ MAX_EXCEPTIONS = 10_000
 
 
 class Sign(Enum):
-    """What one exception shows. In a chain of exceptions that wrap each other, the first listed here decides."""
+    """What one exception shows."""
 
     SENT = auto()  # The request may have left, whatever else the chain holds, and no outcome came back.
     REJECTED = auto()  # The other side answered that it failed.
@@ -27,7 +30,11 @@ class Sign(Enum):
     NOTHING = auto()
 
 
-SENT, REJECTED, UNSENT, VAGUE, NOTHING = Sign
+SENT, REJECTED, UNSENT, VAGUE, NOTHING = Sign.SENT, Sign.REJECTED, Sign.UNSENT, Sign.VAGUE, Sign.NOTHING
+
+RETRIED = SENT
+"""For a client that sends a write again by itself and raises only its last error. If the server takes the write and
+dies, that error is a refused connection."""
 
 
 def delivery_of(error: BaseException) -> Delivery:
@@ -36,42 +43,39 @@ def delivery_of(error: BaseException) -> Delivery:
     One exception can tell of several attempts: the members of a group, or a fallback that failed while the first error
     was being handled. Each is judged alone, so that a refused connection cannot vouch for a timeout beside it.
     """
-    attempts, seen = [error], set[int]()
-    signs = set[Sign]()
+    attempts, seen, signs = [error], set[int](), set[Sign]()
     while attempts:
-        sign, others = _read_attempt(attempts.pop(), seen)
-        if sign in (SENT, VAGUE) or len(seen) > MAX_EXCEPTIONS:
+        found, others = _read_attempt(attempts.pop(), seen)
+        if UNSENT in found:
+            found.discard(VAGUE)  # The timeout or the broken connection came while connecting.
+        if found & {SENT, VAGUE} or len(seen) > MAX_EXCEPTIONS:
             return "unknown"
-        signs.add(sign)
+        signs |= found
         attempts += others
     return "not_sent" if UNSENT in signs and REJECTED not in signs else "failed"
 
 
-def _read_attempt(head: BaseException, seen: set[int]) -> tuple[Sign, list[BaseException]]:
-    """What an exception and those that it wraps show together, and the other attempts that they lead to."""
+def _read_attempt(head: BaseException, seen: set[int]) -> tuple[set[Sign], list[BaseException]]:
+    """The signs of an exception and of those that it wraps, and the other attempts that they lead to."""
     if type(head) is TimeoutError and id(head) not in seen:
-        return VAGUE, []  # Tools raise it to say "unknown", so its cause does not overrule it.
-    sign, chain, others = NOTHING, [head], list[BaseException]()
+        return {VAGUE}, []  # Tools raise it to say "unknown", so its cause does not overrule it.
+    signs, chain, others = set[Sign](), [head], list[BaseException]()
     while chain and len(seen) <= MAX_EXCEPTIONS:
         link = chain.pop()
         if id(link) in seen:
             continue
         seen.add(id(link))
         if isinstance(link, ToolError):  # The tool's own word, whatever led to it.
-            sign = _stronger(sign, SENT if isinstance(link, UncertainError) else REJECTED)
+            signs.add(SENT if isinstance(link, UncertainError) else REJECTED)
             continue
-        sign = _stronger(sign, _sign_of(link))
+        signs.add(_sign_of(link))
         chain += _wrapped_by(link)
         if isinstance(link, BaseExceptionGroup):
             # Under a failure to connect, a group holds one error for each address that was tried.
-            (chain if sign is UNSENT else others).extend(link.exceptions)
+            (chain if UNSENT in signs else others).extend(link.exceptions)
         if link.__context__ is not None:
             others.append(link.__context__)
-    return sign, others
-
-
-def _stronger(one: Sign, other: Sign) -> Sign:
-    return one if one.value <= other.value else other
+    return signs, others
 
 
 def _wrapped_by(error: BaseException) -> list[BaseException]:
@@ -116,6 +120,8 @@ def _by_errno(error: OSError) -> Sign:
 
 def _by_sqlstate(state: str) -> Sign:
     """Class 08 is a lost connection, 57P a server that ended the session, and 40003 'statement completion unknown'."""
+    if state in ("08001", "08004", "57P03"):  # These three turn a new connection away.
+        return UNSENT
     return SENT if state.startswith(("08", "57P", "40003")) else REJECTED
 
 
@@ -145,10 +151,22 @@ def _mysql(error: Exception) -> Sign:
 
 def _grpc(error: Any) -> Sign:
     code = error.code().name
-    if code == "UNAVAILABLE" and error.details().startswith(("failed to connect to all", "DNS resolution failed")):
+    while_connecting = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
+    if code == "UNAVAILABLE" and error.details().startswith(while_connecting):
         return UNSENT
     # A stream that is reset midway is reported as INTERNAL.
     return SENT if code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "INTERNAL") else REJECTED
+
+
+def _google(error: Any) -> Sign:
+    wraps_grpc_error = error.__cause__ is not None and error.__cause__ is error.response
+    return NOTHING if wraps_grpc_error else _by_status(error.code)
+
+
+def _openai_connection(error: Any) -> Sign:
+    """This client retries too, but numbers its attempts."""
+    first_attempt = error.request.headers.get("x-stainless-retry-count", "0") == "0"
+    return VAGUE if first_attempt else RETRIED
 
 
 SAME_NAMES = {
@@ -188,7 +206,8 @@ SIGNS: dict[str, dict[str, Sign | Callable[[Any], Sign]]] = {
     },
     "requests": {
         "ConnectTimeout": UNSENT,
-        **dict.fromkeys(["ReadTimeout", "ChunkedEncodingError", "ContentDecodingError", "TooManyRedirects"], SENT),
+        **dict.fromkeys(["ReadTimeout", "ChunkedEncodingError", "TooManyRedirects"], SENT),
+        **dict.fromkeys(["ContentDecodingError", "JSONDecodeError"], SENT),
         **dict.fromkeys(["ConnectionError", "Timeout"], VAGUE),
         "HTTPError": lambda error: _by_status(error.response.status_code),
     },
@@ -203,29 +222,30 @@ SIGNS: dict[str, dict[str, Sign | Callable[[Any], Sign]]] = {
     "asyncpg": {"PostgresError": lambda error: _by_sqlstate(error.sqlstate)},
     "pymysql": {"OperationalError": _mysql},
     "sqlalchemy": {"TimeoutError": UNSENT},  # Of its pool. Its other errors wrap the driver's.
-    "redis": {"AuthenticationError": UNSENT, "ConnectionError": VAGUE, "TimeoutError": VAGUE},
+    "redis": {"AuthenticationError": UNSENT, "ConnectionError": RETRIED, "TimeoutError": RETRIED},
     "pymongo": {
         **dict.fromkeys(["ServerSelectionTimeoutError", "WaitQueueTimeoutError"], UNSENT),
         "WriteConcernError": SENT,
+        "BulkWriteError": lambda error: SENT if error.details.get("writeConcernErrors") else REJECTED,
         "ConnectionFailure": VAGUE,
     },
     "botocore": {
         **dict.fromkeys(["HTTPClientError", "IncompleteReadError"], SENT),
-        "ConnectionError": VAGUE,
+        "ConnectionError": RETRIED,
         "ClientError": lambda error: _by_status(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")),
     },
     "grpc": {"RpcError": _grpc},
-    "google": {"RetryError": SENT, "GoogleAPICallError": lambda error: _by_status(error.code)},
+    "google": {"RetryError": RETRIED, "GoogleAPICallError": _google},
     "azure": {
         **dict.fromkeys(["ServiceResponseError", "IncompleteReadError", "DecodeError"], SENT),
-        "ServiceRequestError": VAGUE,
+        "ServiceRequestError": RETRIED,
         "HttpResponseError": lambda error: _by_status(error.status_code),
     },
     "openai": {
-        "APIConnectionError": VAGUE,
+        "APIConnectionError": _openai_connection,
         "APIResponseValidationError": SENT,
         "APIStatusError": lambda error: _by_status(error.status_code),
     },
-    "stripe": {"APIConnectionError": VAGUE, "StripeError": lambda error: _by_status(error.http_status)},
+    "stripe": {"APIConnectionError": RETRIED, "StripeError": lambda error: _by_status(error.http_status)},
 }
 """By top-level package and class name: the sign, or how to read it from the exception's fields."""
