@@ -1,6 +1,7 @@
 """Servers made with the official SDK, over stdio and HTTP, and a bare one for what the SDK would never send."""
 
 import asyncio
+import http.server
 import json
 import os
 import socket
@@ -188,6 +189,11 @@ def test_every_kind_of_result_is_carried_over(bare):
     cases = [
         ({"content": [text, embedded, link]}, "ok", "Here.\nInside.\nResource: file:///b"),
         ({"content": [], "structuredContent": {"名": 1}}, "ok", '{"名": 1}'),
+        ({"content": [text], "structuredContent": {"rows": [1]}}, "ok", 'Here.\n{"rows": [1]}'),
+        ({"content": [text | {"text": '{ "a":1 }'}], "structuredContent": {"a": 1}}, "ok", '{ "a":1 }'),
+        ({"content": [text], "structuredContent": {"result": "Here."}}, "ok", "Here."),
+        ({"content": [text, text], "structuredContent": {"result": ["Here."] * 2}}, "ok", "Here.\nHere."),
+        ({"content": [text], "structuredContent": {"code": 7}, "isError": True}, "error", 'Here.\n{"code": 7}'),
         ({"content": []}, "ok", "Done."),
         ({"content": [text], "isError": True}, "error", "Here."),
         ({"content": [image | {"data": "x"}]}, "ok", "[The server sent image data that is not base64.]"),
@@ -321,6 +327,51 @@ def test_over_http_a_refusal_is_an_error_and_a_gateway_failure_is_uncertain(site
         site.start()
         assert use(server, "note", text="five").text == "Noted."
     assert site.calls == ["one", "five"]
+
+
+class Sessions(http.server.BaseHTTPRequestHandler):
+    """A server of 2025, with sessions. It refuses one that it does not know with `server.status`."""
+
+    def do_POST(self):
+        asked, site = json.loads(self.rfile.read(int(self.headers["content-length"]))), self.server
+        session, params = self.headers["mcp-session-id"], asked.get("params") or {}
+        status, answer = 200, {"result": {"tools": [listed("note")]}}
+        if asked["method"] == "initialize":
+            site.sessions.add(session := str(time.monotonic_ns()))
+            about = {"protocolVersion": "2025-06-18", "serverInfo": {"name": "old", "version": "1"}}
+            answer = {"result": {"capabilities": {"tools": {}}, **about}}
+        elif session not in site.sessions:
+            time.sleep(params.get("arguments", {}).get("delay", 0))
+            status, answer = site.status, {"id": None, "error": {"code": -32000, "message": "Who are you?"}}
+        elif "id" not in asked:
+            status = 202
+        elif asked["method"] == "tools/call":
+            site.calls.append(text := params["arguments"]["text"])
+            failed = {"error": {"code": -32000, "message": "Noted, but the mail session has expired."}}
+            status, answer = (400, failed) if text == "bad" else (200, {"result": {"content": []}})
+        self.send_response(status)
+        self.send_header("content-type", "application/json")
+        self.send_header("mcp-session-id", session or "")
+        self.end_headers()
+        self.wfile.write(json.dumps({"jsonrpc": "2.0", "id": asked.get("id"), **answer}).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize("status", [400, 404])
+async def test_a_forgotten_session_is_made_anew_and_no_write_is_repeated(status):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Sessions) as site:
+        site.status, site.sessions, site.calls = status, set(), []
+        threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
+        async with Server(f"http://127.0.0.1:{site.server_port}/mcp") as server:
+            assert use(server, "note", text="one").status == "ok"
+            site.sessions.clear()
+            together = (asyncio.to_thread(use, server, "note", text="two", delay=delay) for delay in (0.1, 0.4))
+            assert [each.status for each in await asyncio.gather(*together)] == ["ok", "ok"]
+            assert "mail session has expired" in use(server, "note", text="bad").text
+        site.shutdown()
+    assert site.calls == ["one", "two", "two", "bad"] and len(site.sessions) == 1
 
 
 @pytest.mark.parametrize("key", ["SECRET-2", "SECRET\n2", "SECRET２"])

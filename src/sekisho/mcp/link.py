@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import logging
 import threading
+from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -40,6 +41,7 @@ class Link:
         self._client: asyncio.Future[mcp.Client] | None = None
         self._handshake: anyio.CancelScope | None = None
         self._holders: set[asyncio.Task[None]] = set()
+        self._under_way: Counter[asyncio.Event] = Counter()  # Calls, by the event that ends their client.
         self._loop, self._closing, self._dead = new_loop(), asyncio.Event(), asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="sekisho-mcp", daemon=True)
         self._thread.start()
@@ -48,7 +50,8 @@ class Link:
     def _serve(self) -> None:
         async def until_closed() -> None:
             await self._closing.wait()
-            self._dead.set()
+            for dead in (self._dead, *self._under_way):
+                dead.set()
             if self._handshake:
                 self._handshake.cancel()
             await asyncio.gather(*self._holders)
@@ -85,12 +88,10 @@ class Link:
     async def call(self, name: str, arguments: dict[str, Any], *, again: bool = True) -> mcp.types.CallToolResult:
         """Raises `ToolError` if the call is known to have failed, and `TimeoutError` if nobody can tell."""
         try:
-            client, dead = await self._connected(), self._dead
-            return await client.call_tool(name, arguments)
+            return await self._send(name, arguments)
         except ServerError as error:  # Without its notes: what a server printed may hold its keys.
             raise ToolError(f"The call was not made. {error}") from None
         except mcp.SessionNotFoundError:  # The server has restarted, and did not look at the call.
-            dead.set()
             if again:
                 return await self.call(name, arguments, again=False)
             raise ToolError(f"The call was not made. {self._label} keeps forgetting its session.") from None
@@ -100,6 +101,24 @@ class Link:
             if type(error) is mcp.MCPError and error.code != mcp.types.PARSE_ERROR:
                 raise ToolError(f"{self._label} answered with an error: {error}") from None
             raise TimeoutError(f"{self._label} gave no usable answer to the call: {_cause(error)}") from None
+
+    async def _send(self, name: str, arguments: dict[str, Any]) -> mcp.types.CallToolResult:
+        """A forgotten session is closed once its last call has an answer. Cut off, those would all be uncertain."""
+        client, dead = await self._connected(), self._dead
+        self._under_way[dead] += 1
+        try:
+            return await client.call_tool(name, arguments)
+        except mcp.SessionNotFoundError:
+            if dead is self._dead:
+                self._dead = asyncio.Event()
+                self._dead.set()
+            raise
+        finally:
+            self._under_way[dead] -= 1
+            if not self._under_way[dead]:
+                del self._under_way[dead]
+                if dead is not self._dead:
+                    dead.set()
 
     async def _connected(self) -> mcp.Client:
         if self._closing.is_set():

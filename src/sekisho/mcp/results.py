@@ -27,9 +27,29 @@ def carried_over(result: mcp.types.CallToolResult) -> str | Content:
                 texts.append(f"[The server sent {block.type} data that is not base64.]")
         elif hasattr(part, "uri"):
             texts.append(f"Resource: {part.uri}")
-    if result.structured_content is not None and not any(block.type == "text" for block in result.content):
+    written = [block.text for block in result.content if block.type == "text"]
+    if result.structured_content is not None and not _repeats(written, result.structured_content):
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
     text = "\n".join(texts) or ("It failed, and the server did not say why." if result.is_error else "Done.")
     if result.is_error and not files:
         raise ToolError(text)
     return Content(text, tuple(files), result.is_error) if files else text
+
+
+def _repeats(texts: list[str], structured: Any) -> bool:
+    """Whether the text has all that the structured content has. Servers are asked to send it both ways."""
+    if any(_spells(text, structured) for text in texts):
+        return True
+    if not (texts and isinstance(structured, dict) and structured.keys() == {"result"}):
+        return False
+    value = structured["result"]  # The Python SDK wraps what is no object, and gives each item of a list a block.
+    if isinstance(value, list) and len(value) == len(texts) and all(map(_spells, texts, value)):
+        return True
+    return any(_spells(text, value) for text in texts)
+
+
+def _spells(text: str, value: Any) -> bool:
+    try:
+        return bool(text == value or json.loads(text) == value)
+    except (ValueError, RecursionError):
+        return False
