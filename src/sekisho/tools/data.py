@@ -119,7 +119,7 @@ def _unwrapped(value: Any) -> Any:
         values = value if isinstance(value, Sequence) else (value[key] for key in value.keys())  # noqa: SIM118
         return _Pairs(zip(value.keys(), values, strict=True))
     if isinstance(value, Iterator | Sequence | type({}.values())):
-        return _drained(value)
+        return drained(value)
     return pydantic_core.to_jsonable_python(value, fallback=_described)
 
 
@@ -236,7 +236,7 @@ def _array(array: Any) -> Any:
     return str(array) if type(listed) is type(array) else listed
 
 
-def _drained(items: Iterable[Any]) -> list[Any]:
+def drained(items: Iterable[Any]) -> list[Any]:
     drained = list(itertools.islice(items, MAX_ITERATED + 1))
     if len(drained) > MAX_ITERATED:
         raise _TooLongError(f"a {type(items).__name__} of over {MAX_ITERATED:,} items. Return a part of it")
@@ -252,5 +252,5 @@ def _described(value: Any) -> Any:
     if not _ADDRESS.search(text := valid_text(str(value))):
         return text
     if isinstance(value, Iterable):
-        return [_part(item, ()) for item in _drained(value)]
+        return [_part(item, ()) for item in drained(value)]
     raise NoDataError(f"a {type(value).__name__} object, which is not data. Use a dict, a dataclass or a model")

@@ -1,6 +1,6 @@
 """Reading a contract's parts from a Python function."""
 
-import contextlib
+import builtins
 import functools
 import inspect
 import re
@@ -11,13 +11,17 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import docstring_parser
-
 from sekisho.errors import DefinitionError
 from sekisho.tools.arguments import Parameter
 from sekisho.tools.context import Context
+from sekisho.tools.data import drained
+from sekisho.tools.docstring import Docstring, read_docstring
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_UNRESOLVED = (NameError, AttributeError, SyntaxError, TypeError)
+# What may stand before `Context` in an optional one, in any spelling. `list[Context]` is not among them.
+_OPENING = r"""[\w.]*(?:Optional|Union|Annotated)\[|ForwardRef\(|None *[|,] *|['"]"""
+_NAMES_CONTEXT = re.compile(rf"^(?:{_OPENING})*[\w.]*Context\b")
 
 
 @dataclass(frozen=True)
@@ -48,19 +52,64 @@ class Callback:
 
 def read_function(tool: str, function: Callable[..., Any]) -> tuple[Callback, str, list[Parameter], Any]:
     """A tool's callback, summary, parameters and return type."""
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise DefinitionError(f"Tool {tool}: a generator has no single result. Return a list instead of yielding.")
+    if hasattr(_innermost(function, through_objects=False), "as_tool"):
+        raise DefinitionError(f"Tool {tool}: it wraps what is a tool already. Put @tool above the other decorators.")
     callback, taken = _inspect(function)
-    docstring = _parsed(inspect.getdoc(_innermost(function)) or "")
-    described = {entry.arg_name: entry.description for entry in docstring.params}
-    for name in described.keys() - inspect.signature(function).parameters.keys() - _fixed(function):
+    docstring = _documentation(function)
+    for name in docstring.unknown:
         raise DefinitionError(f"Tool {tool}: its docstring describes {name}, which is no parameter. Rename or drop it.")
-    parameters = [_parameter(tool, function, parameter, described.get(parameter.name)) for parameter in taken]
+    parameters = [_parameter(tool, function, each, docstring.parameters.get(each.name)) for each in taken]
+    _check_decorator(tool, function, [each.name for each in taken] + ([callback.context] if callback.context else []))
     try:
         returns = resolve(function, inspect.signature(function).return_annotation)
-    except NameError:  # Such as the class still being defined. Nothing that a model sees depends on it.
+    except _UNRESOLVED:  # Such as the class still being defined. Nothing that a model sees depends on it.
         returns = Any
-    return callback, (docstring.description or "").strip(), parameters, returns
+    return replace(callback, function=_with_one_result(tool, function)), docstring.description, parameters, returns
+
+
+def _documentation(function: Callable[..., Any]) -> Docstring:
+    names = {*inspect.signature(function).parameters, *_fixed(function)}
+    target, code = _innermost(function, through_objects=False), _innermost(function)
+    if target is code:
+        return read_docstring(inspect.getdoc(code) or "", names)
+    # A callable object. Its class may describe the parameters of `__init__`, which are not for a model.
+    of_class = read_docstring(inspect.getdoc(target) or "", names)
+    of_call = read_docstring(inspect.cleandoc(code.__doc__ or ""), names)
+    description = f"{of_class.description}\n\n{of_call.description}".strip()
+    return Docstring(description, of_class.parameters | of_call.parameters, of_call.unknown)
+
+
+def _check_decorator(tool: str, function: Callable[..., Any], names: list[str]) -> None:
+    """`functools.wraps` shows the signature of the inner function, whatever the wrapper takes."""
+    if inspect.isfunction(function) and hasattr(function, "__wrapped__"):
+        try:
+            own = inspect.signature(function, follow_wrapped=False)
+            own.bind_partial(**dict.fromkeys(names))
+        except TypeError as error:
+            raise DefinitionError(
+                f"Tool {tool}: its decorator hides a signature that it cannot be called by ({error}). "
+                "Have the wrapper take **kwargs, or wrap it in a function of your own."
+            ) from None
+
+
+def _with_one_result(tool: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A generator's body runs only when it is read, which must happen inside the call and its time limit."""
+    code = _innermost(function)
+    if not (inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code)):
+        return function
+    outer = function.func if isinstance(function, functools.partial) else function
+    if inspect.iscoroutinefunction(outer):
+        return function
+    is_decorated = hasattr(outer, "__wrapped__") and not inspect.isgeneratorfunction(outer)
+    if not is_decorated or inspect.isasyncgenfunction(code):
+        raise DefinitionError(f"Tool {tool}: a generator has no single result. Return a list instead of yielding.")
+
+    @functools.wraps(function)
+    def collect(*args: Any, **kwargs: Any) -> Any:  # The decorator may or may not have done so.
+        result = function(*args, **kwargs)
+        return drained(result) if inspect.isgenerator(result) else result
+
+    return collect
 
 
 def read_callback(tool: str, function: Callable[..., Any], offered: Collection[str] | None = None) -> Callback:
@@ -83,21 +132,33 @@ def resolve(function: Callable[..., Any], annotation: Any) -> Any:
         return Any
     if isinstance(annotation, type):
         return annotation
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("sekisho.tools."):
+    holder, code = types.SimpleNamespace(__annotations__={"value": annotation}), _innermost(function)
+    module = getattr(code, "__globals__", {})
+    return typing.get_type_hints(holder, module, _local_names(code, module), include_extras=True)["value"]
+
+
+def _local_names(code: Any, module: dict[str, Any]) -> dict[str, Any]:
+    """The names in the functions and classes that enclose a definition, as far as they are still running."""
+    names: dict[str, Any] = {}
+    caller: dict[str, Any] | None = None
+    frame: types.FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_globals is module and getattr(code, "__qualname__", "").startswith(f"{frame.f_code.co_qualname}."):
+            names = {**frame.f_locals, **names}
+        elif caller is None and not frame.f_globals.get("__name__", "").startswith("sekisho."):
+            caller = {name: value for name, value in frame.f_locals.items() if name not in module}
         frame = frame.f_back
-    holder = types.SimpleNamespace(__annotations__={"value": annotation})
-    module = getattr(_innermost(function), "__globals__", {})
-    return typing.get_type_hints(holder, module, dict(frame.f_locals), include_extras=True)["value"]
+    owner = type(code.__self__) if inspect.ismethod(code) else object
+    nested = {
+        name: value for base in owner.__mro__[::-1] for name, value in vars(base).items() if isinstance(value, type)
+    }
+    # A method named `list` or a variable named `date` must not hide the type.
+    return {name: value for name, value in ((caller or {}) | nested | names).items() if _may_hide(name, value, module)}
 
 
-def _parsed(docstring: str) -> docstring_parser.Docstring:
-    """Trying every style slows a process's start, and all but Google's mark their sections with punctuation."""
-    if not re.search(r"^\s*[-:@.]", docstring, re.MULTILINE):
-        with contextlib.suppress(docstring_parser.ParseError):
-            if (parsed := docstring_parser.parse(docstring, docstring_parser.DocstringStyle.GOOGLE)).meta:
-                return parsed
-    return docstring_parser.parse(docstring)
+def _may_hide(name: str, value: Any, module: dict[str, Any]) -> bool:
+    is_type = isinstance(value, type) or typing.get_origin(value) is not None
+    return is_type or not (name in module or hasattr(builtins, name))
 
 
 def _inspect(function: Callable[..., Any]) -> tuple[Callback, list[inspect.Parameter]]:
@@ -108,39 +169,53 @@ def _inspect(function: Callable[..., Any]) -> tuple[Callback, list[inspect.Param
     is_method = bool(parameters) and parameters[0].name == "self"
     # What a partial has fixed is the author's choice, and not the model's to override.
     parameters = [parameter for parameter in parameters[is_method:] if parameter.name not in _fixed(function)]
-    context = next((parameter.name for parameter in parameters if _is_context(function, parameter)), None)
+    asking = [each for each in parameters if each.kind in _BY_KEYWORD and _is_context(function, each)]
+    context = asking[0].name if asking else None
     return Callback(function, None, context, is_method), [each for each in parameters if each.name != context]
 
 
 def _is_context(function: Callable[..., Any], parameter: inspect.Parameter) -> bool:
     try:
         annotation = resolve(function, parameter.annotation)
-    except NameError:  # Imported for type checkers only.
-        return str(parameter.annotation).partition("[")[0].endswith("Context")
-    if annotation is Any:
-        return parameter.name == "ctx"
-    optional = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    choices = typing.get_args(annotation) if optional else (annotation,)
-    return any((typing.get_origin(choice) or choice) is Context for choice in choices)
+    except _UNRESOLVED:  # Imported for type checkers only.
+        return bool(_NAMES_CONTEXT.search(str(parameter.annotation)))
+    return parameter.name == "ctx" if annotation is Any else _allows_context(annotation)
+
+
+def _allows_context(annotation: Any) -> bool:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, types.UnionType, typing.Annotated):
+        return any(map(_allows_context, arguments))
+    return (origin or annotation) is Context
 
 
 def _parameter(tool: str, function: Callable[..., Any], parameter: inspect.Parameter, about: str | None) -> Parameter:
     where = f"Tool {tool}: parameter {parameter.name}"
     if parameter.kind not in _BY_KEYWORD:
-        raise DefinitionError(f"{where} cannot be passed by name. Give each argument a named parameter of its own.")
+        raise DefinitionError(
+            f"{where} cannot be passed by name. Give each argument a named parameter of its own. "
+            "If this is a decorator's wrapper, put @functools.wraps(function) on it."
+        )
     if parameter.annotation is parameter.empty:
         raise DefinitionError(f"{where} has no type hint. Add one, such as `{parameter.name}: str`.")
     try:
         annotation = resolve(function, parameter.annotation)
-    except NameError as error:
-        raise DefinitionError(f"{where} has an unknown type ({error}). Define or import it first.") from None
+    except _UNRESOLVED as error:
+        raise DefinitionError(
+            f"{where} has an unknown type ({error}). Define or import it first, and not under TYPE_CHECKING."
+        ) from None
     return Parameter(
         parameter.name, annotation, ... if parameter.default is parameter.empty else parameter.default, about
     )
 
 
-def _innermost(function: Callable[..., Any]) -> Any:
-    return inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+def _innermost(function: Any, *, through_objects: bool = True) -> Any:
+    """The function under any partials and decorators and, for a callable object, its `__call__`."""
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return _innermost(function.func, through_objects=through_objects)
+    is_object = not isinstance(function, type) and inspect.isfunction(type(function).__call__)
+    return inspect.unwrap(function.__call__) if through_objects and is_object else function
 
 
 def _fixed(function: Callable[..., Any]) -> set[str]:
