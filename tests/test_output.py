@@ -65,6 +65,45 @@ def test_an_answer_has_the_type_that_was_asked_for(output, text, value):
     assert agent.resume("r", output=output).output == value
 
 
+@pytest.mark.parametrize(
+    ("output", "text", "value"),
+    [
+        (Point, 'Here is the point: {"x": 1}', Point(1)),
+        (Point, 'As [1] says of {x}, it is\n{"x": 1}\nI hope that "helps.', Point(1)),
+        (Point, '```JSON\r\n{"x": 1}\r\n```\r\nFor example, {"x": 2} would not do.', Point(1)),
+        (Point, '```python\nprint({"x": 2})\n```\nSo:\n```\n{"x": 1}\n```', Point(1)),
+        (Point, '```json {"x": 1}```', Point(1)),
+        (Point, '```json\n{"x": 1}', Point(1)),
+        (Point, '{"x": 1}, or in short {"x":1}.', Point(1)),
+        (dict[str, str], 'So: {"value": {"a": "}``` \\" ["}}', {"a": '}``` " ['}),
+        (list[int], "By [1], they are: [2, 3].", [2, 3]),
+        (list[int], '{"value": "[2, 3]"}', [2, 3]),
+        (int, "It is\n```json\n42\n```", 42),
+        (Tree, '{"children": "[]"}', Tree(children=[])),
+    ],
+)
+def test_an_answer_is_found_in_a_fence_or_among_prose(output, text, value):
+    assert Agent(ScriptedModel(text)).run("Go.", output=output).output == value
+
+
+@pytest.mark.parametrize(
+    ("output", "text", "words"),
+    [
+        (Point, 'Either {"x": 1} or {"x": 2}.', "2 JSON values"),
+        (Point, 'The form is {"x": 0}. Mine is {"x": "one"}.', "2 JSON values"),
+        (Point, '```json\n{"x": 0}\n```\n```json\n{"x": 1}\n```', "2 JSON values"),
+        (Point, 'The form is {"x": 0}. Mine is {"x": one}.', "must be JSON"),
+        (Point, 'So: {"points": [{"x": 1}, oops', "must be JSON"),
+        (Point, 'So: [{"x": 1}]', "must be JSON"),
+        (list[int], "I could not tell, but see [1].", "must be JSON"),
+        (int, "It is not 42.", "must be JSON"),
+        pytest.param(Point, '{"' * 100_000 + "[1] `" * 100_000, "must be JSON", id="flood"),
+    ],
+)
+def test_where_that_takes_a_guess_it_is_sent_back(output, text, words):
+    assert words in Agent(ScriptedModel(text), retries=0).run("Go.", output=output).reason
+
+
 def test_validation_errors_go_back_to_the_model():
     model = ScriptedModel("Ada.", ADA_JSON.lower(), ADA_JSON)
     assert Agent(model, output=Person).run("Go.").output == ADA

@@ -20,6 +20,10 @@ class UncertainError(ToolError):
     """Raise it in a write that may or may not have taken effect. The run pauses until someone says which."""
 
 
+class RestoreError(SekishoError):
+    """A recorded answer or result cannot be given back as its type, as when it held a secret."""
+
+
 class JournalError(SekishoError):
     """The journal cannot be read or written, or does not hold what was asked for."""
 

@@ -6,14 +6,18 @@ from typing import Any
 
 import msgspec
 import pydantic
-import pydantic_core
 
-from sekisho.errors import DefinitionError, ToolError
+from sekisho.errors import DefinitionError, RestoreError, ToolError
 from sekisho.tools.arguments import SchemaArguments, Untitled, describe
+from sekisho.tools.data import to_data
+from sekisho.tools.embedded import find_json
+from sekisho.tools.recheck import validate_again
+from sekisho.tools.shapes import LostError, MisfitError
+from sekisho.tools.stored import shape_of
+from sekisho.tools.structures import decode_structures
 from sekisho.transcript import OutputSpec
 
 _WRAPPED = "answer"
-_FENCED = re.compile(r"```(?:json)?\s(.*)```", re.DOTALL)
 
 
 class Output:
@@ -25,14 +29,15 @@ class Output:
         """The answer in a reply's text. Raises `ToolError`, in words for the model."""
         return text
 
-    def check(self, value: Any) -> Any:
-        """An answer that came from code, such as a final tool's result."""
+    def check(self, value: Any, *, validated: bool = False) -> Any:
+        """An answer that came from code, such as a final tool's result. One that was `validated` is not transformed."""
         return value
 
     def dump(self, value: Any) -> Any:
-        return pydantic_core.to_jsonable_python(value, fallback=str, bytes_mode="base64")
+        return value if type(value) is str and value.isascii() else to_data([value])[0]
 
     def load(self, stored: Any) -> Any:
+        """The answer that `dump` was given. Raises `RestoreError` where that cannot be had."""
         return stored
 
 
@@ -45,7 +50,7 @@ class Typed(Output):
             schema = self._adapter.json_schema(schema_generator=Untitled)
         except pydantic.PydanticUserError as error:
             raise DefinitionError(f"output={type_!r} is not a type that a model can write as JSON: {error}") from None
-        self._wrapped = "properties" not in schema
+        self._type, self._shape, self._wrapped = type_, shape_of(type_), "properties" not in schema
         name = re.sub(r"[^a-zA-Z0-9_-]", "_", getattr(type_, "__name__", "output"))[:64]
         if self._wrapped:
             definitions = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
@@ -54,22 +59,46 @@ class Typed(Output):
         self.spec = OutputSpec(name, schema)
 
     def parse(self, text: str) -> Any:
-        return self.load(_unwrap(_json_in(text), self._wrapped))
-
-    def check(self, value: Any) -> Any:
+        data = _answer_in(text, self._wrapped)
         try:
-            return self._adapter.validate_python(value)
+            return self._validate(data)
+        except ToolError:
+            assert self.spec
+            whole = decode_structures({"value": data} if self._wrapped else data, self.spec.schema)
+            if (decoded := _unwrap(whole, self._wrapped)) == data:
+                raise
+        return self._validate(decoded)
+
+    def _validate(self, data: Any) -> Any:
+        try:
+            return self._adapter.validate_json(msgspec.json.encode(data))
+        except pydantic.ValidationError as error:
+            raise ToolError(describe(error)) from None
+
+    def check(self, value: Any, *, validated: bool = False) -> Any:
+        try:
+            return validate_again(self._type, value, validated=validated)
         except pydantic.ValidationError as error:
             raise ToolError(describe(error)) from None
 
     def dump(self, value: Any) -> Any:
-        return self._adapter.dump_python(value, mode="json", by_alias=True, round_trip=True)
+        return self._shape.dump(value)
 
     def load(self, stored: Any) -> Any:
         try:
-            return self._adapter.validate_json(msgspec.json.encode(stored))
-        except pydantic.ValidationError as error:
-            raise ToolError(describe(error)) from None
+            return self._shape.load(stored)
+        except LostError as error:
+            raise RestoreError(f"The recorded answer cannot be restored: {error}.") from None
+        except MisfitError:  # The type has changed since, and its validators may know the old form.
+            pass
+        try:
+            return self._validate(stored)
+        except ToolError as error:
+            if stored is None:  # There was no answer.
+                raise
+            raise RestoreError(
+                f"The recorded answer does not fit {self._type!r}: {error}. Pass the type that the run had, as output=."
+            ) from None
 
 
 class Stored(Output):
@@ -80,12 +109,11 @@ class Stored(Output):
         self._schema = SchemaArguments(spec.name, spec.schema)
 
     def parse(self, text: str) -> Any:
-        value = _unwrap(_json_in(text), self._wrapped)
+        value = _answer_in(text, self._wrapped)
         whole = {"value": value} if self._wrapped else value
         if not isinstance(whole, dict):
             raise ToolError("it must be a JSON object")
-        self._schema.validate(whole, from_json=True)
-        return value
+        return _unwrap(self._schema.validate(whole, from_json=True), self._wrapped)
 
 
 TEXT = Output()
@@ -103,13 +131,8 @@ def output_for(type_: Any) -> Output:
 _typed = functools.lru_cache(maxsize=256)(Typed)
 
 
-def _json_in(text: str) -> Any:
-    """Models without native structured output like to put their JSON in a fenced block."""
-    fenced = None if text.lstrip().startswith(("{", "[", '"')) else _FENCED.search(text)
-    try:
-        return msgspec.json.decode(fenced[1] if fenced else text)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ToolError(f"it must be JSON and nothing else ({error})") from None
+def _answer_in(text: str, wrapped: bool) -> Any:
+    return _unwrap(find_json(text, arrays=wrapped), wrapped)
 
 
 def _unwrap(data: Any, wrapped: bool) -> Any:

@@ -27,6 +27,16 @@ def validator_for_code(model: type[pydantic.BaseModel]) -> SchemaValidator:
     return SchemaValidator(_rewritten(schema, _for_new_values), root.get("config"))
 
 
+def validate_again(annotation: Any, value: Any, *, validated: bool) -> Any:
+    """A valid copy of a value from code. Unless it was `validated` before, what is not an instance counts as input."""
+    return _validator(adapter_for(annotation), validated).validate_python(value)
+
+
+@functools.lru_cache(maxsize=512)
+def _validator(adapter: pydantic.TypeAdapter[Any], validated: bool) -> SchemaValidator:
+    return SchemaValidator(_rewritten(adapter.core_schema, _for_validated_values if validated else lambda node: node))
+
+
 def rechecked(instance: Any) -> Any:
     """A copy of an instance that is still valid. Raises `ValidationError` otherwise."""
     if (validator := _checker(instance.__class__)) is None:

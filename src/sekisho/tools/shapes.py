@@ -15,7 +15,7 @@ import msgspec
 import pydantic
 
 from sekisho.tools.classes import adapter_for, same
-from sekisho.tools.data import in_order, to_data
+from sekisho.tools.data import NoDataError, in_order, to_data
 
 TAG = "$sekisho"
 MASK = "**********"
@@ -41,6 +41,12 @@ class Lost(dict[str, Any]):
         super().__init__({TAG: "lost", "why": why, "value": shown})
         self.live = value
 
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and (not isinstance(other, Lost) or same(self.live, other.live))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
 
 def is_tagged(data: Any) -> bool:
     return isinstance(data, dict) and TAG in data
@@ -49,10 +55,12 @@ def is_tagged(data: Any) -> bool:
 class Shape:
     """`write` and `read` raise `MisfitError` for what is not of this type. `dump` and `load` take that too.
 
-    `shape_of` gives the shape of any other type, for values that are not of this one.
+    `shape_of` gives the shape of any other type, for values that are not of this one. A `loose` shape refuses those
+    in `dump` too.
     """
 
     kind: Any = None
+    loose = False
     shape_of: Callable[[Any], "Shape"]
 
     def write(self, value: Any) -> Any:
@@ -75,6 +83,8 @@ class Shape:
         except MisfitError:
             pass
         kind, name = type(value), type(value).__name__
+        if self.loose and kind not in self.classes():
+            raise MisfitError
         if isinstance(value, SECRETS):
             return self.shape_of(kind).write(value)
         if self._named(name) is kind:
@@ -164,7 +174,10 @@ class Data(Anything):
     """No declared type, in a place where code is promised JSON data whatever the value was."""
 
     def write(self, value: Any) -> Any:
-        return self.shape_of(Any).dump(to_data(value))
+        try:
+            return self.shape_of(Any).dump(to_data(value))
+        except NoDataError:
+            raise MisfitError from None
 
     def load(self, data: Any) -> Any:
         return self.shape_of(Any).load(data)
@@ -227,6 +240,9 @@ class Leaf(Shape):
             return False
         return type(again) is type(data) and again == data
 
+    def classes(self) -> Iterable[type]:
+        return [self.kind] if self.kind in (bytes, float, str) else []  # JSON cannot hold all their values.
+
 
 class Serialized(Leaf):
     """A type with a serializer of the user's. That may be there to mask something, so it is never gone round."""
@@ -259,7 +275,7 @@ class Secret(Shape):
     def read(self, data: Any) -> Any:
         if data == MASK:
             raise LostError(NEVER_STORED)
-        raise MisfitError("Input should be a masked secret")
+        return Leaf(self.kind).read(data)  # The user's own JSON, such as a state that was given as a dict.
 
 
 class Items(Shape):

@@ -42,7 +42,10 @@ _CONCRETE: dict[Any, Any] = {
 
 
 class Style(NamedTuple):
-    """`loose` makes JSON data of all that has no declared type, outside classes. It is for tools' results."""
+    """`loose` is for what tools return, which nothing has validated.
+
+    Outside classes, it makes JSON data of what has no declared type, and refuses what is not of its declared type.
+    """
 
     by_alias: bool = True
     loose: bool = False
@@ -74,6 +77,7 @@ def lost_in(data: Any, path: str = "") -> Iterator[tuple[str, str]]:
 def _build(annotation: Any, style: Style) -> Shape:
     shape = _choose(annotation, style)
     if not hasattr(shape, "shape_of"):
+        shape.loose = style.loose
         shape.shape_of = functools.partial(shape_of, style=Style(style.by_alias))
     return shape
 
@@ -106,7 +110,7 @@ def _choose(annotation: Any, style: Style) -> Shape:
 
 def _class(annotation: Any, kind: Any, style: Style) -> Shape:
     if issubclass(kind, shapes.SECRETS):
-        return shapes.Secret(kind)
+        return shapes.Secret(annotation)
     if classes.has_model_serializer(kind):
         return _leaf(shapes.Serialized, annotation, style)
     if issubclass(kind, pydantic.RootModel):
