@@ -10,13 +10,13 @@ from sekisho.transcript import File
 
 IMAGE_TOKENS = 6000  # The most that an image costs, on all but a few models.
 PAGE_TEXT_TOKENS = 3000  # The text of a dense page. Providers show the model an image of the page as well.
-MAX_UNPACKED_BYTES = 32 << 20
+MAX_UNPACKED_BYTES, MAX_OBJECT_STREAMS = 32 << 20, 10_000
 
 _IMAGE_SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8": "image/jpeg", b"GIF8": "image/gif", b"RIFF": "image/webp"}
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _MAX_JPEG_SEGMENTS = 10_000
 _PAGE = re.compile(rb"/Type\s*/Page(?![a-zA-Z])")
-_OBJECT_STREAM = re.compile(rb"/Type\s*/ObjStm.{0,500}?stream\r?\n", re.DOTALL)
+_OBJECT_STREAM = re.compile(rb"/ObjStm(.{0,500}?stream\r?\n)?", re.DOTALL)
 _ENCRYPTION = re.compile(rb"/Encrypt\s*(\d+\s+\d+\s+R|<<)")
 _SMALLEST_PAGE_BYTES = 2000
 _PIECE_BYTES = 4096
@@ -93,7 +93,9 @@ def page_count(pdf: File) -> int:
 def _object_streams(data: bytes) -> Iterator[bytes]:
     """Since PDF 1.5, the objects that describe pages may be compressed together."""
     room, position = MAX_UNPACKED_BYTES, 0
-    while room > 0 and (header := _OBJECT_STREAM.search(data, position)):
+    for _ in range(MAX_OBJECT_STREAMS):
+        if not (room > 0 and (header := _OBJECT_STREAM.search(data, position))):
+            return
         inflater, position, pieces = zlib.decompressobj(), header.end(), []
         while room > 0 and position < len(data) and not inflater.eof:
             piece = data[position : position + _PIECE_BYTES]
