@@ -27,7 +27,9 @@ async def test_a_streamed_conversation_remembers(adapter):
     for prompt in ("What is the capital of France?", "Which river flows through that city?"):
         messages.append(User(prompt))
         *deltas, reply = [event async for event in model.stream(messages)]
-        assert len(deltas) > 1 and "".join(delta.text for delta in deltas) == reply.text and reply.stop == "done"
+        # On its Responses route, llama.cpp does not stream the line break with which a reply may begin.
+        assert "".join(delta.text for delta in deltas).lstrip() == reply.text.lstrip()
+        assert len(deltas) > 1 and reply.stop == "done"
         messages.append(reply)
         replies.append(reply)
     assert "Paris" in replies[0].text and "Seine" in replies[1].text

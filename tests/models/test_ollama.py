@@ -8,7 +8,7 @@ from aiohttp import web
 
 from sekisho import Agent, tool
 from sekisho.models import ContextLengthError, ModelError, Ollama, Request, UnavailableError, resolve
-from sekisho.transcript import OutputSpec, User
+from sekisho.transcript import OutputSpec, ToolSpec, User
 from tests.models.talk import HELLO, LOOKUP, PICTURE, step
 
 
@@ -108,6 +108,19 @@ async def test_a_round_of_tools_with_thinking_and_an_image(ollama):
     asked, said, *results = ollama.bodies[1]["messages"]
     assert len(asked["images"]) == 1 and said["thinking"] == "Hm."
     assert [result["tool_call_id"] for result in results] == [call["id"] for call in said["tool_calls"]]
+
+
+async def test_a_nested_type_is_written_out_unless_it_recurs(ollama):
+    def spec(place):
+        properties = {"to": {"$ref": "#/$defs/Place", "description": "Where."}}
+        return ToolSpec("ship", "Ship it.", {"type": "object", "properties": properties, "$defs": {"Place": place}})
+
+    plain = {"type": "object", "properties": {"city": {"type": "string"}}}
+    recursive = spec({"type": "object", "properties": {"within": {"$ref": "#/$defs/Place"}}})
+    await Ollama("qwen3").acomplete(HELLO, tools=[spec(plain), recursive])
+    first, second = (each["function"]["parameters"] for each in ollama.bodies[0]["tools"])
+    assert first == {"type": "object", "properties": {"to": plain | {"description": "Where."}}}
+    assert second == recursive.schema
 
 
 async def test_how_a_reply_ends(ollama):

@@ -88,6 +88,7 @@ CALL = '{"name": "lookup", "arguments": {"word": "a"}}'
         '[lookup(word="a")]',
         CALL,
         f"I will look.\n{json.dumps(json.loads(CALL), indent=2)}",
+        f"Sorry. For example:\n\n{CALL}\n\nThis would look it up.",
         f"I will look.\n```json\n{CALL}\n```",
         f"```xml\n<tool_call>{CALL}</tool_call>\n```",
         f'[{{"type": "function", "function": {CALL}}}]',
@@ -139,4 +140,4 @@ async def test_an_agent_sends_a_call_in_the_text_back_and_runs_only_the_real_one
 
     server.will(Turn(f"<tool_call>{CALL}</tool_call>"), Turn(calls=[("lookup", {"word": "b"})]), Turn("Found."))
     assert (await Agent(server.model(kind), tools=[lookup]).arun("Go.")).output == "Found."
-    assert words == ["b"] and "make a real tool call" in json.dumps(server.bodies[1])
+    assert words == ["b"] and "Make a real tool call" in json.dumps(server.bodies[1])

@@ -16,7 +16,7 @@ from sekisho.models.errors import ContextLengthError, ModelError, RateLimitError
 from sekisho.models.files import in_base64
 from sekisho.models.hosted import HostedModel, Key, Settings, checked
 from sekisho.models.prices import Prices
-from sekisho.models.schemas import tool_schema
+from sekisho.models.schemas import tool_schema, without_references
 from sekisho.models.wire import CONTINUE, NO_TEXT, dumps, legal_name, request_body, result_text
 from sekisho.transcript import Message, Reply, ToolResult, ToolSpec, Usage, User
 
@@ -173,7 +173,8 @@ class OllamaCodec(Codec):
 
 
 def _tool(tool: ToolSpec) -> bytes:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool_schema(tool.schema)}
+    schema = without_references(tool_schema(tool.schema))  # The server drops a parameter's $ref, and so its type.
+    function = {"name": tool.name, "description": tool.description, "parameters": schema}
     return dumps({"type": "function", "function": function})
 
 

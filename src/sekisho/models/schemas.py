@@ -1,5 +1,6 @@
 """JSON Schemas as providers want them. The original stays the authority: what comes back is validated against it."""
 
+import itertools
 from typing import Any, NamedTuple
 
 from sekisho.models.wire import dumps
@@ -71,6 +72,28 @@ def _with_items(node: Schema) -> Schema:
     if "array" in _types(node):
         node.setdefault("items", {})
     return node
+
+
+def without_references(schema: Schema) -> Schema:
+    """A tool's schema with its definitions written out in place. One that recurs, or grows too large, keeps them."""
+    nodes = itertools.count()
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inline(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if next(nodes) > MAX_NODES:
+            raise _Inexpressible
+        if isinstance(node.get("$ref"), str):
+            return inline(_target(node, schema) | _without(node, "$ref"))
+        return {key: inline(child) for key, child in node.items()}
+
+    try:
+        inlined: Schema = inline(_without(_without(schema, "$defs"), "definitions"))
+    except (_Inexpressible, RecursionError):
+        return schema
+    return inlined
 
 
 def strict_schema(schema: Schema, rules: StrictRules) -> Schema | None:

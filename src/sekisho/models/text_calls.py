@@ -3,14 +3,16 @@
 Such a call is never run, since the text may be quoting a tool's result or a web page. It is only sent back.
 """
 
+import contextlib
+import itertools
+import json
 import re
 
 from sekisho.models.base import Request
 from sekisho.models.wire import parse_json
 
 CALL_IN_TEXT = (
-    "It has a tool call written as text, so nothing was run. To use the tool, make a real tool call. "
-    "To quote a call, put it in backticks and explain it afterwards."
+    "It has a tool call written as text, so nothing was run. Make a real tool call, or answer without writing one out."
 )
 
 # How the families of open models begin a call: Hermes and Qwen, Llama, Claude's XML, Mistral, DeepSeek, Kimi, gpt-oss.
@@ -21,10 +23,10 @@ _MARKER = re.compile(
 )
 _CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
 _FINAL_BLOCK = re.compile(r"```\w*\n(.*)```", re.DOTALL)
-_LINE_OF_JSON = re.compile(r"^[{\[]", re.MULTILINE)
+_LINE_OF_JSON = re.compile(r'^(\[\s{0,40})?\{\s{0,40}"', re.MULTILINE)
 _PYTHON_LIST = re.compile(r"\[(\w+)\(.*\)\]", re.DOTALL)
 _ARGUMENT_FIELDS = {"arguments", "parameters", "args", "input"}
-_MAX_JSON_STARTS = 4
+_MAX_JSON_VALUES = 16
 
 
 def has_call(text: str, request: Request) -> bool:
@@ -32,16 +34,23 @@ def has_call(text: str, request: Request) -> bool:
     if not request.tools or request.tool_choice == "none":
         return False
     text = text.strip()
-    ending = _final_block(text) or text
-    if request.output and isinstance(answer := parse_json(ending), dict):
+    final_block = _final_block(text)
+    if request.output and isinstance(answer := parse_json(final_block or text), dict):
         return "name" not in request.output.schema.get("properties", ()) and _is_call(answer, request)
-    if _MARKER.match(ending) or (_MARKER.search(text) and _MARKER.search(_CODE.sub("", text))):
+    # Backticks mark a quotation, unless the reply ends there, as that of a model that waits for a result does.
+    return _holds_call(_CODE.sub("", text), request) or _holds_call(final_block, request, at_start=True)
+
+
+def _holds_call(text: str, request: Request, at_start: bool = False) -> bool:
+    if _MARKER.match(text) if at_start else _MARKER.search(text):
         return True
-    if listed := _PYTHON_LIST.fullmatch(ending):
+    if listed := _PYTHON_LIST.fullmatch(text):
         return any(tool.name == listed[1] for tool in request.tools)
-    # A model that calls stops there to wait for the result, so JSON with prose after it is a quotation.
-    starts = [line.start() for line in _LINE_OF_JSON.finditer(ending)] if ending.endswith(("}", "]")) else []
-    return any(_is_call(parse_json(ending[start:]), request) for start in starts[-_MAX_JSON_STARTS:])
+    for line in itertools.islice(_LINE_OF_JSON.finditer(text), _MAX_JSON_VALUES):
+        with contextlib.suppress(ValueError, RecursionError):
+            if _is_call(json.JSONDecoder().raw_decode(text, line.start())[0], request):
+                return True
+    return False
 
 
 def _final_block(text: str) -> str:
