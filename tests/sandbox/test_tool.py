@@ -158,7 +158,7 @@ def test_terminating_stops_the_program_even_if_it_catches_everything(kind, say, 
 
 @with_tools
 @pytest.mark.parametrize("writes", [False, True])
-def test_after_an_approval_the_program_runs_again_and_no_call_is_repeated(kind, pay, paid, workspace, writes):
+def test_after_an_approval_the_program_goes_on_and_no_call_is_repeated(kind, pay, paid, workspace, writes):
     sandbox = local(kind, tools=[pay], workspace=workspace if writes else None).as_tool()
     agent = Agent(ScriptedModel(call(sandbox.name, code="pay(1); pay(500); pay(2)"), "done"), tools=[sandbox])
     paused = agent.run("Go.")

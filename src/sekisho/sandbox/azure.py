@@ -182,6 +182,9 @@ class _Runner:
             status = "memory"
         return Execution(status, stdout, stderr, error=said or last_line or f"Azure's status was {outcome.status}.")
 
+    def reset(self) -> None:
+        pass  # it has no tools, so no program is ever left blocked
+
     def close(self) -> None:
         async def delete() -> None:
             async with await self._connect() as client:

@@ -1,26 +1,18 @@
 """The one protocol of all engines. An engine supplies a `Runner`; blocking, async, sessions and tools are here."""
 
-import asyncio
-import contextlib
-import functools
-import queue
-import threading
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 from sekisho import forks
-from sekisho.concurrency import events_of, in_thread
-from sekisho.sandbox.job import TICK, Files, Job, Runner, Stopped, ToolCall, is_relative, new_job, read_files
+from sekisho.concurrency import in_thread
+from sekisho.sandbox.job import Files, Job, Runner, is_relative, new_job, read_files
+from sekisho.sandbox.live import CLOSED, LiveSandbox
 from sekisho.sandbox.pool import Pool, default_size
 from sekisho.sandbox.records import Execution, Guard, SandboxError
+from sekisho.sandbox.tool import CodeTool
+from sekisho.tools import Tool
 from sekisho.transcript import Effect, File
-
-if TYPE_CHECKING:
-    from sekisho.tools import Tool
-
-Answer = Callable[[ToolCall], Awaitable[dict[str, Any]]]
 
 FORKED = "This ran in a new sandbox: earlier variables and temporary files stayed with the process that forked."
 
@@ -52,6 +44,9 @@ class Engine(ABC):
     def _has_room_for(self, attachment: File) -> bool:
         return is_relative(attachment.name)
 
+    def _new_sandbox(self) -> LiveSandbox:
+        return LiveSandbox(self._runner(), self._files)
+
     def session(self) -> "Session":
         """A run of executions that share variables and files. Use it in `with` or `async with`."""
         return Session(self)
@@ -74,18 +69,21 @@ class Engine(ABC):
         max_sessions: int | None = None,
         idle_seconds: float = 1800,
         **contract: Any,
-    ) -> "Tool":
+    ) -> Tool:
         """This engine as a tool with one session for each thread. `contract` takes the terms of `@tool`.
 
         `max_sessions` is by default 200, or fewer where the limit on open files is low.
         """
-        from sekisho.sandbox.tool import build
-
         size = default_size() if max_sessions is None else max_sessions
         if size < 1 or idle_seconds <= 0:
             raise ValueError("max_sessions and idle_seconds must be above zero.")
-        self._pools.append(pool := forks.PerProcess(lambda: Pool(size, idle_seconds)))
-        return build(self, pool, name, summary or self._summary, contract)
+        self._pools.append(pool := forks.PerProcess(lambda: Pool(self._new_sandbox, size, idle_seconds)))
+        summary = summary or self._summary
+        if self._files:
+            summary += " Files in its folder: " + ", ".join(file.name for file in self._files) + "."
+        code = CodeTool(name, self.language, self._tools, pool, self._keeps_variables, self._has_room_for)
+        defaults = {"effect": self._effect, "sends": self._sends, "untrusted": self._sends}
+        return code.contract(summary, defaults | contract)
 
     def close(self) -> None:
         """End the sessions that this engine keeps as a tool. It can still be used afterwards."""
@@ -93,22 +91,11 @@ class Engine(ABC):
             pool.get().close()
 
 
-class _Sandbox:
-    """What a session has in one process. `files` go in with the first program."""
-
-    def __init__(self, runner: Runner, files: tuple[File, ...]) -> None:
-        self.runner, self.files = runner, files
-        self.turn = threading.Lock()
-        self.job: Job | None = None
-        self.used = False
-        self.release = weakref.finalize(self, forks.in_this_process(runner.close))
-
-
 class Session:
     """Executions that share an interpreter and a workspace. They run one at a time."""
 
     def __init__(self, engine: Engine) -> None:
-        self._sandbox = forks.PerProcess(lambda: _Sandbox(engine._runner(), engine._files))
+        self._sandbox = forks.PerProcess(engine._new_sandbox)
         self._closed = self._used = False
 
     def execute(self, code: str, inputs: Mapping[str, Any] | None = None, *, files: Files = ()) -> Execution:
@@ -120,61 +107,28 @@ class Session:
         return await self._arun(new_job(code, inputs, files))
 
     def _run(self, job: Job) -> Execution:
+        sandbox, notes = self._here()
+        return self._noted(sandbox.execute(job), notes)
+
+    async def _arun(self, job: Job) -> Execution:
+        sandbox, notes = self._here()
+        return self._noted(await sandbox.aexecute(job), notes)
+
+    def _here(self) -> tuple[LiveSandbox, tuple[str, ...]]:
+        """This process's sandbox, and a note if the earlier programs ran in another's."""
+        if self._closed:
+            raise SandboxError(CLOSED)
         sandbox = self._sandbox.get()
-        while not sandbox.turn.acquire(timeout=TICK):
-            job.check()
-        try:
-            sandbox.job = job
-            if self._closed:
-                raise Stopped
-            inherited = self._used and not sandbox.used
-            job.files = (() if sandbox.used else sandbox.files) + job.files
-            execution = sandbox.runner.run(job)
-            self._used = sandbox.used = True
-            return execution.replace(notes=(FORKED, *execution.notes)) if inherited else execution
-        except Stopped:
-            raise SandboxError("The session is closed. Open another with engine.session().") from None
-        finally:
-            sandbox.job = None
-            sandbox.turn.release()
+        return sandbox, (FORKED,) if self._used and not sandbox.used else ()
 
-    async def _arun(self, job: Job, answer: Answer | None = None) -> Execution:
-        """Run the job in a thread, while this task serves its tool calls: what they raise is raised here."""
-        answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        loop = asyncio.get_running_loop()
-
-        def ask(report: Callable[[ToolCall], None], call: ToolCall) -> dict[str, Any]:
-            loop.call_soon_threadsafe(report, call)
-            while True:
-                with contextlib.suppress(queue.Empty):
-                    return answers.get(timeout=TICK)
-                job.check()
-
-        async def work(report: Callable[[ToolCall], None]) -> Execution:
-            if answer:
-                job.ask = functools.partial(ask, report)
-            running = asyncio.ensure_future(in_thread(self._run, job))
-            try:
-                return await asyncio.shield(running)
-            except asyncio.CancelledError:
-                job.stop.set()
-                await asyncio.gather(running, return_exceptions=True)  # so that the program is dead by now
-                raise
-
-        async with contextlib.aclosing(events_of(work)) as events:  # type: ignore[type-var]
-            while isinstance(event := await anext(events), ToolCall):
-                assert answer
-                answers.put(await answer(event))
-            return event
+    def _noted(self, execution: Execution, notes: tuple[str, ...]) -> Execution:
+        self._used = True
+        return execution.replace(notes=notes + execution.notes) if notes else execution
 
     def close(self) -> None:
         """Stop what runs, and remove the session's processes and temporary files."""
         self._closed = True
-        sandbox = self._sandbox.get()
-        if job := sandbox.job:
-            job.stop.set()
-        with sandbox.turn:
-            sandbox.release()
+        self._sandbox.get().close()
 
     def __enter__(self) -> Self:
         return self

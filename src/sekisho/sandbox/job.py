@@ -3,7 +3,7 @@
 import keyword
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -28,6 +28,14 @@ class Stopped(BaseException):
     """Nobody wants the result any more."""
 
 
+class Stop(threading.Event):
+    """Set, from any thread, to stop a program."""
+
+    def check(self) -> None:
+        if self.is_set():
+            raise Stopped
+
+
 @dataclass
 class Job:
     code: str
@@ -35,19 +43,35 @@ class Job:
     files: tuple[File, ...] = ()
     last: bool = False  # nothing follows in this session
     tools: dict[str, dict[str, Any]] = field(default_factory=dict)
-    ask: Callable[[ToolCall], dict[str, Any]] = lambda call: {"error": "Tools can be called only inside an agent."}
-    stop: threading.Event = field(default_factory=threading.Event)
+    stop: Stop = field(default_factory=Stop)
 
-    def check(self) -> None:
-        if self.stop.is_set():
-            raise Stopped
+
+class BlockedProgram(Protocol):
+    """A program that waits for the answer to a tool call. The wait does not count against its timeout."""
+
+    call: ToolCall
+
+    def answer(self, reply: dict[str, Any], /) -> "Execution | BlockedProgram":
+        """Let it go on, as `Runner.run` does."""
+
+    def pause(self) -> None:
+        """The answer will be long in coming, and may never come."""
+
+    def resume(self) -> bool:
+        """End the pause. False if the program did not survive it."""
 
 
 class Runner(Protocol):
     """What stands behind one session. It is called by one thread at a time."""
 
-    def run(self, job: Job) -> Execution:
-        """Block until the program ends. If anything is raised, the program has been stopped."""
+    def run(self, job: Job) -> Execution | BlockedProgram:
+        """Block until the program ends or calls a tool. If anything is raised, the program has been stopped.
+
+        An earlier program that is still blocked is given up.
+        """
+
+    def reset(self) -> None:
+        """Where a program can be blocked, end it and forget the variables. The files remain."""
 
     def close(self) -> None:
         """Release everything. This may be called twice."""

@@ -18,10 +18,10 @@ import msgspec
 from sekisho.sandbox import remote, workspace
 from sekisho.sandbox.engine import Engine
 from sekisho.sandbox.forkserver import CHILD
+from sekisho.sandbox.interpreter import Done
 from sekisho.sandbox.job import Files, Job, Runner, is_relative
 from sekisho.sandbox.policy import positive
 from sekisho.sandbox.records import Execution, Guard, SandboxError
-from sekisho.sandbox.runner import Done
 from sekisho.transcript import File
 
 QUEUED, RUNNING, ACCEPTED, TIME_LIMIT, COMPILE_ERROR, INTERNAL_ERROR, BAD_EXECUTABLE = 1, 2, 3, 5, 6, 13, 14
@@ -180,6 +180,9 @@ class _Runner:
         self._files |= {file.name: file for file in execution.files}
         ran, self._ran = self._ran, True
         return execution.replace(notes=(*execution.notes, NO_VARIABLES)) if ran and execution.error else execution
+
+    def reset(self) -> None:
+        pass  # it has no tools, so no program is ever left blocked
 
     def close(self) -> None:
         self._files = {}

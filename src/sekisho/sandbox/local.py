@@ -10,11 +10,12 @@ from typing import Any, Literal, Unpack
 from sekisho.errors import SekishoError, require
 from sekisho.sandbox import forkserver, guards, layout, native, portable
 from sekisho.sandbox.engine import Engine
+from sekisho.sandbox.interpreter import Interpreter
 from sekisho.sandbox.job import Job, Runner
 from sekisho.sandbox.policy import Options, new_policy
 from sekisho.sandbox.records import Guard, SandboxError
 from sekisho.sandbox.repositories import Repositories
-from sekisho.sandbox.runner import Box, LocalRunner
+from sekisho.sandbox.runner import LocalRunner
 from sekisho.transcript import File
 
 USES_DATA = re.compile(r"\b(numpy|pandas|matplotlib|openpyxl|seaborn|scipy|sklearn)\b")
@@ -65,19 +66,19 @@ class Local(Engine):
     def _runner(self) -> Runner:
         return LocalRunner(self._policy, self._start, self._returns_files)
 
-    def _start(self, scratch: Path, root: Path, job: Job) -> Box:
+    def _start(self, scratch: Path, root: Path, job: Job) -> Interpreter:
         if obstacle := self._obstacle():
             raise SandboxError("No sandbox can be set up, so nothing was run: {}. {}".format(*obstacle))
-        return self._box(scratch, root, job)
+        return self._interpreter(scratch, root, job)
 
-    def _box(self, scratch: Path, root: Path, job: Job) -> Box:
+    def _interpreter(self, scratch: Path, root: Path, job: Job) -> Interpreter:
         policy = self._policy
         profile = native.profile(self.language, policy, self._host)
         guarded = policy.writable if policy.protect_git and profile.namespaces else ()
         repositories = Repositories(guarded, skip=[*layout.interpreter().values(), *map(str, policy.read_only)])
         command = self._command(scratch, root)
         plan = native.plan(profile, command, policy, scratch, root, repositories.pinned)
-        return native.NativeBox(self._server(job).fork(profile), plan, policy.output, repositories)
+        return native.NativeInterpreter(self._server(job).fork(profile), plan, policy.output, repositories)
 
 
 class Python(Local):
@@ -118,10 +119,10 @@ class Python(Local):
     def guards(self) -> list[Guard]:
         return guards.portable(self._policy) if self._portable and not self._obstacle() else super().guards()
 
-    def _box(self, scratch: Path, root: Path, job: Job) -> Box:
+    def _interpreter(self, scratch: Path, root: Path, job: Job) -> Interpreter:
         if self._portable:
-            return portable.PortableBox(portable.plan(self._policy, scratch, root), self._policy)
-        return super()._box(scratch, root, job)
+            return portable.PortableInterpreter(portable.plan(self._policy, scratch, root), self._policy)
+        return super()._interpreter(scratch, root, job)
 
     def _server(self, job: Job) -> forkserver.ForkServer:
         return (forkserver.DATA if USES_DATA.search(job.code) else forkserver.PLAIN).get()

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from sekisho.sandbox import forkserver
 from sekisho.sandbox.child.meters import fingerprint, unpinned
-from sekisho.sandbox.child.plan import KEEP, KILL, UNIX_SOCKETS, WAKE, Plan, Profile
+from sekisho.sandbox.child.plan import FREEZE, KEEP, KILL, THAW, UNIX_SOCKETS, WAKE, Plan, Profile
+from sekisho.sandbox.interpreter import MAX_MESSAGE, Ended
 from sekisho.sandbox.layout import Layout
 from sekisho.sandbox.policy import Policy, within
 from sekisho.sandbox.records import Output
 from sekisho.sandbox.repositories import Repositories
-from sekisho.sandbox.runner import MAX_MESSAGE, Ended
 
 CHUNK, WAKE_EVERY = 1 << 16, 0.5
 
@@ -60,7 +60,7 @@ def _environment(language: str, policy: Policy, home: Path, root: Path) -> dict[
     return base | extra[language] | policy.env | {"PWD": str(root)}
 
 
-class NativeBox:
+class NativeInterpreter:
     def __init__(self, lines: forkserver.Lines, plan: Plan, output: int, repositories: Repositories) -> None:
         self.stdout, self.stderr = Output(output), Output(output)
         self.audit = repositories.audit
@@ -148,6 +148,12 @@ class NativeBox:
 
     def alive(self) -> bool:
         return self._why is None and self._leash.fileno() not in dict(self._events.poll(0)) and not unpinned(self._pins)
+
+    def freeze(self) -> None:
+        self._tell(FREEZE)
+
+    def thaw(self) -> None:
+        self._tell(THAW)
 
     def kill(self) -> None:
         if self._why is None:

@@ -8,22 +8,36 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from sekisho.concurrency import in_thread
-from sekisho.sandbox.job import TICK
+from sekisho.sandbox.job import TICK, BlockedProgram, Stop
+from sekisho.sandbox.live import LiveSandbox
 
-if TYPE_CHECKING:
-    from sekisho.sandbox.engine import Session
+
+@dataclass
+class Progress:
+    """How far the program of one call has come."""
+
+    key: str  # the call's idempotency key
+    call_id: str
+    code: str
+    stop: Stop
+    notes: tuple[str, ...]
+    answered: list[bytes] = field(default_factory=list)  # its tool calls so far, as JSON, which no tool can change
+    attempts: int = 0  # how often the transcript had entered the call, at its last pause
 
 
 @dataclass
 class Lease:
-    session: "Session"
-    users: int = 0
+    """One conversation's sandbox, and what has been done in it. One call has it at a time."""
+
+    sandbox: LiveSandbox
+    busy: bool = False
     idle_since: float = 0.0
     calls: set[str] = field(default_factory=set)
+    keys: set[str] = field(default_factory=set)
     attached: int = 0
+    paused: tuple[Progress, BlockedProgram] | None = None
 
 
 def default_size() -> int:
@@ -33,44 +47,47 @@ def default_size() -> int:
 
 
 class Pool:
-    def __init__(self, size: int, idle_seconds: float) -> None:
-        self._size, self._idle_seconds = size, idle_seconds
+    def __init__(self, new_sandbox: Callable[[], LiveSandbox], size: int, idle_seconds: float) -> None:
+        self._new_sandbox, self._size, self._idle_seconds = new_sandbox, size, idle_seconds
         self._leases: dict[Hashable, Lease] = {}
         self._lock = threading.Lock()
         self._sweeping = False
 
     @contextlib.asynccontextmanager
-    async def lease(self, key: Hashable, open_session: Callable[[], "Session"]) -> AsyncIterator[Lease]:
-        while not (taken := self._take(key, open_session)):
-            await asyncio.sleep(TICK)  # all are busy, and their users may be on any event loop
+    async def lease(self, key: Hashable) -> AsyncIterator[Lease]:
+        while not (taken := self._take(key)):
+            await asyncio.sleep(TICK)  # whoever is in the way may be on any event loop
         lease, evicted = taken
         try:
             if evicted:
-                await in_thread(evicted.session.close)
+                await in_thread(evicted.sandbox.close)
             yield lease
         finally:
             with self._lock:
-                lease.users -= 1
+                lease.busy = False
                 lease.idle_since = time.monotonic()
 
-    def _take(self, key: Hashable, open_session: Callable[[], "Session"]) -> tuple[Lease, Lease | None] | None:
-        """The key's lease and the one that had to make room for it, or None if there is no room."""
+    def _take(self, key: Hashable) -> tuple[Lease, Lease | None] | None:
+        """The key's lease and the one that had to make room for it, or None if it is busy or there is no room."""
         with self._lock:
             evicted = None
             if key not in self._leases:
                 if len(self._leases) >= self._size:
                     if not (idle := self._idle()):
                         return None
-                    evicted = self._leases.pop(min(idle, key=idle.__getitem__))
-                self._leases[key] = Lease(open_session())
-            self._leases[key].users += 1
+                    unpaused = [each for each in idle if not self._leases[each].paused]
+                    evicted = self._leases.pop(min(unpaused or idle, key=idle.__getitem__))
+                self._leases[key] = Lease(self._new_sandbox())
+            if self._leases[key].busy:
+                return None
+            self._leases[key].busy = True
             if not self._sweeping:
                 self._sweeping = True
                 threading.Thread(target=_sweep, args=[weakref.ref(self)], name="sekisho-sweeper", daemon=True).start()
             return self._leases[key], evicted
 
     def _idle(self) -> dict[Hashable, float]:
-        return {key: lease.idle_since for key, lease in self._leases.items() if not lease.users}
+        return {key: lease.idle_since for key, lease in self._leases.items() if not lease.busy}
 
     def reclaim(self) -> float | None:
         """Close the sessions that have idled too long. Returns how long to wait, or None when there are no more."""
@@ -79,14 +96,14 @@ class Pool:
             expired = [self._leases.pop(key) for key, since in self._idle().items() if since <= cutoff]
             self._sweeping = more = bool(self._leases)
         for lease in expired:
-            lease.session.close()
+            lease.sandbox.close()
         return min(self._idle_seconds / 4, 30) if more else None
 
     def close(self) -> None:
         with self._lock:
             leases, self._leases = self._leases, {}
         for lease in leases.values():
-            lease.session.close()
+            lease.sandbox.close()
 
 
 def _sweep(reference: "weakref.ref[Pool]") -> None:

@@ -10,16 +10,17 @@ import secrets
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
 from sekisho import forks
 from sekisho.sandbox import forkserver
-from sekisho.sandbox.child.plan import EXITS, Plan
+from sekisho.sandbox.child.plan import EXITS, FREEZE, NAP_SECONDS, THAW, Plan
+from sekisho.sandbox.interpreter import MAX_MESSAGE, Ended
 from sekisho.sandbox.policy import Policy, within
 from sekisho.sandbox.records import Output, SandboxError
-from sekisho.sandbox.runner import MAX_MESSAGE, Ended
 
 CHUNK = 1 << 16
 
@@ -40,7 +41,7 @@ def plan(policy: Policy, scratch: Path, root: Path) -> Plan:
     return Plan([], str(scratch), str(root), read, write, [], {}, env, policy.memory, policy.disk, 1)
 
 
-class PortableBox:
+class PortableInterpreter:
     def __init__(self, plan: Plan, policy: Policy) -> None:
         self.stdout, self.stderr = Output(policy.output), Output(policy.output)
         self._mark = secrets.token_hex(16).encode()
@@ -98,6 +99,13 @@ class PortableBox:
 
     def audit(self) -> tuple[str, ...]:
         return ()
+
+    def freeze(self) -> None:
+        self.send(FREEZE + b"\n")
+
+    def thaw(self) -> None:
+        self.send(THAW + b"\n")
+        time.sleep(NAP_SECONDS)  # so that the rest of its nap is not charged to the program
 
     def kill(self) -> None:
         self._process.kill()

@@ -1,13 +1,11 @@
 """What an engine hands back."""
 
 import json
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from sekisho.errors import SekishoError
+from sekisho.tools import Content
 from sekisho.transcript import File, Record
-
-if TYPE_CHECKING:
-    from sekisho.tools import Content
 
 Status = Literal["ok", "error", "timeout", "memory"]
 
@@ -34,10 +32,8 @@ class Execution(Record, frozen=True):
     files: tuple[File, ...] = ()
     notes: tuple[str, ...] = ()
 
-    def to_content(self) -> "Content":
+    def to_content(self) -> Content:
         """What a model is shown."""
-        from sekisho.tools import Content
-
         plain = self.value is None or isinstance(self.value, str)
         parts = [
             self.stdout.rstrip(),

@@ -121,7 +121,7 @@ def until_stopped(job: Job, work: Callable[[Job], Awaitable[T]]) -> T:
         task = asyncio.ensure_future(work(job))
         try:
             while not (await asyncio.wait([task], timeout=TICK))[0]:
-                job.check()
+                job.stop.check()
             return task.result()
         finally:
             task.cancel()

@@ -1,67 +1,141 @@
-"""An engine as an agent's tool, and the agent's tools as functions inside it."""
+"""An engine as an agent's tool, and the agent's tools as functions inside it.
 
-import functools
+A pause unwinds the tool's function, but not its program: that stays blocked in its tool call, kept by the lease, and
+goes on from there when the same call is entered again.
+"""
+
+import asyncio
 import json
 import keyword
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 import pydantic_core
 
 from sekisho.errors import DefinitionError, ToolError
 from sekisho.forks import PerProcess
-from sekisho.sandbox.job import ToolCall, new_job
-from sekisho.sandbox.pool import Pool
+from sekisho.sandbox.job import BlockedProgram, Job, ToolCall, new_job
+from sekisho.sandbox.pool import Lease, Pool, Progress
 from sekisho.sandbox.records import Execution
 from sekisho.sandbox.runner import LOST_EARLIER
 from sekisho.sandbox.signatures import describe
 from sekisho.tools import Context, Tool
 from sekisho.tools.contract import to_tool
-from sekisho.transcript import Called, File, User
-
-if TYPE_CHECKING:
-    from sekisho.sandbox.engine import Engine
+from sekisho.transcript import Called, File, User, Verdict
 
 NEW_SANDBOX = "This ran in a new sandbox: the variables and temporary files of earlier calls are gone."
+FROM_THE_TOP = "This program was interrupted, and ran again from the top. Its finished tool calls were not made again."
 
 
-def build(engine: "Engine", pool: PerProcess[Pool], name: str | None, summary: str, terms: dict[str, Any]) -> Tool:
-    is_shell = engine.language == "bash"
-    name = name or ("shell" if is_shell else re.sub(r"\W", "_", engine.language))
-    parameter = "command" if is_shell else "code"
-    inner = _functions(engine._tools)
-    offered = {key: {"parameters": list(tool.schema.get("properties", {}))} for key, tool in inner.items()}
+class CodeTool:
+    def __init__(
+        self,
+        name: str | None,
+        language: str,
+        tools: Sequence[Any],
+        pool: PerProcess[Pool],
+        keeps_variables: bool,
+        has_room_for: Callable[[File], bool],
+    ) -> None:
+        is_shell = language == "bash"
+        self._name = name or ("shell" if is_shell else re.sub(r"\W", "_", language))
+        self._parameter = "command" if is_shell else "code"
+        self._language, self._inner, self._pool = language, _functions(tools), pool
+        self._keeps_variables, self._has_room_for = keeps_variables, has_room_for
+        self._offered = {key: {"parameters": [*tool.schema.get("properties", {})]} for key, tool in self._inner.items()}
 
-    async def run(ctx: Context, **arguments: str) -> Execution:
-        job = new_job(arguments[parameter], None, ())
-        job.tools = offered
-        current, previous = _last_two_calls(ctx, name, arguments)
-        attached = _attachments(ctx)
+    def contract(self, summary: str, terms: dict[str, Any]) -> Tool:
+        language, parameter = self._language, self._parameter
+        defaults: dict[str, Any] = {
+            "language": language,
+            "inner": tuple(self._inner.values()),
+            "describe_inner": lambda visible: describe(language, {_identifier(each): each for each in visible}),
+        }
+        schema = {"properties": {parameter: {"type": "string"}}, "required": [parameter], "additionalProperties": False}
+        return Tool.from_schema(name=self._name, summary=summary, schema=schema, handler=self._run, **defaults | terms)
+
+    async def _run(self, ctx: Context, **arguments: str) -> Execution:
+        job = new_job(arguments[self._parameter], None, ())
+        current, previous = _last_two_calls(ctx, self._name, arguments)
         # The time tells apart two threads that have one name, in two journals.
-        async with pool.get().lease((ctx.conversation, ctx.transcript[0].time), engine.session) as lease:
-            job.files = tuple(file for file in attached[lease.attached :] if engine._has_room_for(file))
-            # Reclaimed, or the host restarted, or another worker served the thread meanwhile.
-            missed = engine._keeps_variables and previous and previous not in lease.calls
-            lease.calls.add(current)
-            execution = await lease.session._arun(job, functools.partial(_call, ctx, inner))
-            lease.attached = len(attached)
-        notes = [note for note in execution.notes if note != LOST_EARLIER or (previous and not missed)]
-        return execution.replace(notes=(NEW_SANDBOX, *notes) if missed else tuple(notes))
+        async with self._pool.get().lease((ctx.conversation, ctx.transcript[0].time)) as lease:
+            begun = await _resume(ctx, lease, job) or await self._start(ctx, lease, job, current, previous)
+            progress, step = begun
+            execution = step if isinstance(step, Execution) else await self._serve(ctx, lease, progress, step)
+        loss_is_news = previous and NEW_SANDBOX not in progress.notes
+        notes = (note for note in execution.notes if note != LOST_EARLIER or loss_is_news)
+        return execution.replace(notes=(*progress.notes, *notes))
 
-    if engine._files:
-        summary += " Files in its folder: " + ", ".join(file.name for file in engine._files) + "."
-    defaults: dict[str, Any] = {
-        "effect": engine._effect,
-        "sends": engine._sends,
-        "untrusted": engine._sends,
-        "language": engine.language,
-        "inner": tuple(inner.values()),
-        "describe_inner": lambda visible: describe(engine.language, {_identifier(each): each for each in visible}),
-    }
-    schema = {"properties": {parameter: {"type": "string"}}, "required": [parameter], "additionalProperties": False}
-    return Tool.from_schema(name=name, summary=summary, schema=schema, handler=run, **defaults | terms)
+    async def _start(
+        self, ctx: Context, lease: Lease, job: Job, current: str, previous: str
+    ) -> tuple[Progress, Execution | BlockedProgram]:
+        # Reclaimed, or the host restarted, or another worker served the thread meanwhile.
+        missed = self._keeps_variables and previous and previous not in lease.calls
+        notes = (NEW_SANDBOX,) if missed else ()
+        progress = Progress(ctx.idempotency_key, current, job.code, job.stop, notes)
+        if current and any(entry.parent == current for entry in ctx.transcript):
+            progress.notes += (FROM_THE_TOP,)
+        paused, lease.paused = lease.paused, None
+        went_on_elsewhere = paused and (missed or _attempts(ctx, paused[0].call_id) != paused[0].attempts)
+        half_done_here = progress.key in lease.keys
+        if went_on_elsewhere or half_done_here:  # either way, the variables would tell of a state that never was
+            await lease.sandbox.kill()
+        lease.calls.add(current)
+        lease.keys.add(progress.key)
+        attached = _attachments(ctx)
+        job.tools, job.files = self._offered, tuple(filter(self._has_room_for, attached[lease.attached :]))
+        step = await lease.sandbox.start(job)
+        lease.attached = len(attached)
+        return progress, step
+
+    async def _serve(self, ctx: Context, lease: Lease, progress: Progress, program: BlockedProgram) -> Execution:
+        """Answer a program's tool calls until it ends."""
+        began = len(ctx.transcript)
+        try:
+            # The transcript answers these. It tells equal calls apart by counting them, so each attempt makes them all.
+            for earlier in progress.answered:
+                await _call(ctx, self._inner, msgspec.json.decode(earlier, type=ToolCall))
+            while True:
+                asked = msgspec.json.encode(program.call)
+                reply = await _call(ctx, self._inner, program.call)
+                progress.answered.append(asked)
+                if isinstance(step := await lease.sandbox.answer(program, progress.stop, reply), Execution):
+                    return step
+                program = step
+        except BaseException as error:
+            if _may_be_resumed(error, ctx, began):
+                progress.attempts = _attempts(ctx, progress.call_id)
+                lease.paused = progress, program
+                await lease.sandbox.pause(program, progress.stop)
+            else:
+                await lease.sandbox.kill()
+            raise
+
+
+async def _resume(ctx: Context, lease: Lease, job: Job) -> tuple[Progress, BlockedProgram] | None:
+    """This call's program, if it is still where it paused."""
+    if not lease.paused:
+        return None
+    progress, program = lease.paused
+    if (progress.key, progress.code) != (ctx.idempotency_key, job.code):
+        return None
+    if not await lease.sandbox.resume(program, progress.stop):
+        return None
+    lease.paused = None
+    return progress, program
+
+
+def _may_be_resumed(error: BaseException, ctx: Context, began: int) -> bool:
+    """Whether `ctx.call` raised this to unwind for a pause, and not for a fault, a cancellation or `terminate`."""
+    if isinstance(error, Exception | asyncio.CancelledError | KeyboardInterrupt | SystemExit):
+        return False
+    return not any(isinstance(entry, Verdict) and entry.kind == "terminate" for entry in ctx.transcript[began:])
+
+
+def _attempts(ctx: Context, call_id: str) -> int:
+    return sum(isinstance(entry, Called) and entry.call.id == call_id for entry in ctx.transcript)
 
 
 def _identifier(tool: Tool) -> str:
@@ -78,7 +152,7 @@ def _functions(candidates: Sequence[Any]) -> dict[str, Tool]:
 
 
 async def _call(ctx: Context, inner: dict[str, Tool], call: ToolCall) -> dict[str, Any]:
-    """Only `ToolError` goes back into the program. Whatever else is raised here stops it."""
+    """Only `ToolError` goes back into the program. Whatever else is raised here stops or pauses it."""
     try:
         if call.name not in inner:
             raise ToolError(f"There is no tool {json.dumps(call.name[:100])}.")

@@ -27,7 +27,7 @@ def put(root: Path, files: Iterable[File]) -> None:
             raise SandboxError(f"{file.name!r} could not be put in the workspace: {error.strerror}.") from error
 
 
-def snapshot(root: Path) -> Snapshot:
+def _snapshot(root: Path) -> Snapshot:
     """The plain files, nearest first, apart from hidden ones and caches."""
     found: Snapshot = {}
     folders, scanned = [""], 0
@@ -46,11 +46,37 @@ def snapshot(root: Path) -> Snapshot:
     return found
 
 
-def changed(root: Path, before: Snapshot) -> tuple[tuple[File, ...], tuple[str, ...]]:
-    """The files that are new or changed, and a note if some are not among them."""
+class Changes:
+    """What one program does to the files in `root`. For None, nothing is looked at."""
+
+    def __init__(self, root: Path | None) -> None:
+        self._root = root
+        self._before = self._now()
+        self._at_pause: Snapshot = {}
+
+    def _now(self) -> Snapshot:
+        return _snapshot(self._root) if self._root else {}
+
+    def pause(self) -> None:
+        self._at_pause = self._now()
+
+    def resume(self) -> None:
+        """What changed during the pause was not the program's doing."""
+        for name, state in self._now().items():
+            if self._before.get(name) == self._at_pause.get(name):
+                self._before[name] = state
+        self._at_pause = {}
+
+    def collect(self) -> tuple[tuple[File, ...], tuple[str, ...]]:
+        """The files that are new or changed, and a note if some are not among them. It is called once."""
+        before, self._before = self._before, {}
+        return _changed(self._root, before) if self._root else ((), ())
+
+
+def _changed(root: Path, before: Snapshot) -> tuple[tuple[File, ...], tuple[str, ...]]:
     files: list[File] = []
     left_out, room = [], MAX_BYTES
-    for name, state in sorted(snapshot(root).items()):
+    for name, state in sorted(_snapshot(root).items()):
         if before.get(name) == state:
             continue
         text = os.fsencode(name).decode(errors="backslashreplace")

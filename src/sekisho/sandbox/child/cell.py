@@ -36,8 +36,10 @@ class Notebook:
         self._count = 0
         self._home = os.getcwd() + os.sep
         self._bound: set[str] = set()
+        self.interrupted = False  # the host gave the last program up, while it waited for a tool
 
     def run(self, job: dict[str, Any]) -> dict[str, Any]:
+        self.interrupted = False
         self._names.update(job["inputs"])
         for name, tool in job["tools"].items():
             if name not in self._bound:
@@ -83,6 +85,9 @@ class Notebook:
             if len(text) > MAX_CALL:
                 raise ToolError(f"The arguments of {name}() exceed {MAX_CALL >> 20} MB.")
             answer = self._ask({"type": "call", "name": name, "arguments": _loads(text)})
+            if "interrupt" in answer:
+                self.interrupted = True
+                raise KeyboardInterrupt
             if "error" in answer:
                 raise ToolError(answer["error"])
             return answer["result"]

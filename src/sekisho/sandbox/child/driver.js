@@ -46,6 +46,10 @@ function bind(name, parameters) {
     const text = stringify(named ? first : Object.fromEntries(values.map((value, at) => [parameters[at], value])));
     if (Buffer.byteLength(text) > MAX_CALL) throw new ToolError(`The arguments of ${name}() exceed 4 MB.`);
     const answer = ask({ type: "call", name, arguments: parse(text) });
+    if (answer.interrupt) {
+      if (job) job.interrupted = true;
+      throw new Exit();
+    }
     if ("error" in answer) throw new ToolError(answer.error);
     return answer.result;
   };
@@ -132,8 +136,13 @@ async function run({ code, inputs, tools }) {
     const value = await evaluate(code);
     mine.outcome = { status: "ok", value: plain(value) };
   } catch (error) {
-    if (job === mine) finish(failure(error));
+    if (job === mine) fail(error);
   }
+}
+
+// An interrupted program is left to run out, or its timers would go on calling tools in the next one's name.
+function fail(error) {
+  if (!job?.interrupted) finish(failure(error));
 }
 
 function finish(outcome) {
@@ -155,7 +164,8 @@ Object.assign(globalThis, { ToolError, Buffer, require: createRequire(`${Deno.cw
 for (const type of ["beforeunload", "error", "unhandledrejection"]) {
   addEventListener(type, (event) => {
     event.preventDefault();
-    finish(type === "beforeunload" ? job?.outcome : failure(event.error ?? event.reason));
+    if (type === "beforeunload") finish(job?.outcome);
+    else fail(event.error ?? event.reason);
   });
 }
 run(ask({ type: "ready" }));

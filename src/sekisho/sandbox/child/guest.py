@@ -34,8 +34,8 @@ class TimerLoop(asyncio.BaseEventLoop):
 
 
 class Channel:
-    def __init__(self, mark: str) -> None:
-        self._mark = mark
+    def __init__(self, mark: str, nap: float) -> None:
+        self._mark, self._nap = mark, nap
         self.sent = 0
         self._encode, self._decode = json.JSONEncoder().encode, json.JSONDecoder().decode
 
@@ -49,7 +49,8 @@ class Channel:
     def receive(self) -> Any:
         pause = 0.001
         while not os.path.exists(path := f"/.mail/{self.sent}"):
-            time.sleep(pause := min(pause * 1.2, 0.05))
+            pause = min(pause * 1.2, 0.05)
+            time.sleep(self._nap if os.path.exists("/.mail/frozen") else pause)
         with open(path, encoding="utf-8") as file:
             return self._decode(file.read())
 
@@ -59,14 +60,19 @@ class Channel:
 
 
 async def serve(
-    cell_source: str, mark: str, workspace: str, env: dict[str, str], arrival: Callable[..., Awaitable[None]]
+    cell_source: str,
+    mark: str,
+    nap: float,
+    workspace: str,
+    env: dict[str, str],
+    arrival: Callable[..., Awaitable[None]],
 ) -> None:
     os.chdir(workspace)
     os.environ.update(env)
     _freshen()
     cell = types.ModuleType("_sekisho_cell")
     exec(compile(cell_source, "<sekisho>", "exec"), vars(cell))
-    channel, eryx_main = Channel(mark), sys.modules["__main__"]
+    channel, eryx_main = Channel(mark, nap), sys.modules["__main__"]
     notebook = cell.Notebook(channel.ask)
     main, sys.modules["__main__"] = sys.modules["__main__"], eryx_main
     outcome = {"type": "ready"}

@@ -14,7 +14,11 @@ TRUNCATION, SIGNALS, UNIX_SOCKETS = 3, 6, 9
 # What the host may write on the leash. Closing it ends the sandbox, and removes its scratch folder.
 KILL = b"x"  # stop every process, then report
 WAKE = b"w"  # a program is running: watch closely
+FREEZE, THAW = b"f", b"t"  # the program is paused, and goes on
 KEEP = b"k"  # a successor uses the scratch folder: leave it
+
+# The portable tier gets those two as lines. Its guest cannot block on anything, so while frozen it naps between looks.
+NAP_SECONDS = 0.25
 
 # How the portable tier's process says that a limit was passed.
 EXITS = {"disk": 86, "memory": 87}

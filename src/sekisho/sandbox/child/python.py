@@ -25,9 +25,15 @@ def serve(channel: Channel) -> None:
     notebook = Notebook(ask)
     outcome: dict[str, Any] = {"type": "ready"}
     while True:
-        outcome = notebook.run(ask(outcome))
+        job = ask(outcome)
+        earlier_threads = set(threading.enumerate())
+        outcome = notebook.run(job)
+        del job
         if os.getpid() != pid:  # the program forked, and its child ran to the end
             os._exit(0)
+        if notebook.interrupted:  # or its threads would go on calling tools in the next program's name
+            for thread in set(threading.enumerate()) - earlier_threads:
+                thread.join()
         if "matplotlib.pyplot" in sys.modules:
             _save_charts()
 

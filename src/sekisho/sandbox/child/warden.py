@@ -10,7 +10,7 @@ import time
 
 from . import meters, namespaces, worker
 from .kernel import PR_SET_CHILD_SUBREAPER, prctl
-from .plan import KEEP, WAKE, Plan, Profile
+from .plan import FREEZE, KEEP, THAW, WAKE, Plan, Profile
 from .scratch import remove
 
 ALERT_MS, IDLE_MS = 20, 1000
@@ -53,7 +53,7 @@ def watch(pid: int, plan: Plan, disk: meters.Disk, leash: socket.socket) -> str 
     alert_until, last_cpu = time.monotonic() + ALERT_FOR, 0
     while True:
         ready = dict(events.poll(ALERT_MS if time.monotonic() < alert_until else IDLE_MS))
-        if leash.fileno() in ready and not _woken(leash):
+        if leash.fileno() in ready and not _obey(leash):
             return "released"
         if (code := reap().get(pid)) is not None:
             return code
@@ -71,11 +71,25 @@ def watch(pid: int, plan: Plan, disk: meters.Disk, leash: socket.socket) -> str 
             alert_until, last_cpu = time.monotonic() + ALERT_FOR, cpu
 
 
-def _woken(leash: socket.socket) -> bool:
+def _obey(leash: socket.socket) -> bool:
+    """Do what the host says. False if it has let go, or wants the end."""
     try:
-        return set(leash.recv(4096)) == set(WAKE)
+        words = [bytes([word]) for word in leash.recv(4096)]
     except OSError:
         return False
+    for word in words:
+        if word in (FREEZE, THAW):
+            _signal_all(signal.SIGSTOP if word == FREEZE else signal.SIGCONT)
+        elif word != WAKE:
+            return False
+    return bool(words)
+
+
+def _signal_all(number: int) -> None:
+    # As process 1, "everyone" is exactly the sandbox.
+    for pid in [-1] if os.getpid() == 1 else meters.descendants(1 << 22):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def reap() -> dict[int, int]:
@@ -90,10 +104,7 @@ def kill_all() -> None:
     """Orphans come to the warden however they detached, so it is done when it has no children."""
     with contextlib.suppress(ChildProcessError):
         while True:
-            # As process 1, "everyone" is exactly the sandbox.
-            for pid in [-1] if os.getpid() == 1 else meters.descendants(1 << 22):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            _signal_all(signal.SIGKILL)
             if os.getpid() == 1:
                 os.wait()
             elif not os.waitpid(-1, os.WNOHANG)[0]:  # a wait could hang on a child that the walk missed

@@ -11,12 +11,11 @@ import os
 import site
 import sys
 import threading
-import time
 from pathlib import Path, PurePath
 from typing import Any
 
 from . import meters
-from .plan import EXITS, Plan
+from .plan import EXITS, FREEZE, NAP_SECONDS, THAW, Plan
 from .scratch import remove
 
 # What eryx itself may use. It keeps all that is printed through its own streams, which a guest can still reach.
@@ -29,6 +28,7 @@ class Mailbox:
         folder.mkdir()
         self._count = 0
         self._changed = threading.Condition()
+        self._frozen = False
 
     def deliver(self, message: bytes) -> None:
         (self.folder / str(self._count)).unlink(missing_ok=True)
@@ -37,6 +37,18 @@ class Mailbox:
             self._count += 1
             draft.rename(self.folder / str(self._count))
             self._changed.notify_all()
+
+    def freeze(self, frozen: bool) -> None:
+        sign = self.folder / "frozen"
+        sign.touch() if frozen else sign.unlink(missing_ok=True)
+        with self._changed:
+            self._frozen = frozen
+            self._changed.notify_all()
+
+    def rest(self) -> None:
+        """Wait between two checks of the limits: for longer, while nothing should be running."""
+        with self._changed:
+            self._changed.wait(1 if self._frozen else 0.05)
 
     def arrival(self, number: int) -> None:
         with self._changed:
@@ -51,11 +63,12 @@ def main(*user_site: str) -> None:
     mailbox = Mailbox(Path(plan.scratch, mark))
     threading.Thread(target=_listen, args=[plan, mailbox], daemon=True).start()
     sandbox = _sandbox(plan, network, mailbox)
-    threading.Thread(target=_watch, args=[plan, meters.Disk(plan.write, plan.disk)], daemon=True).start()
+    threading.Thread(target=_watch, args=[plan, meters.Disk(plan.write, plan.disk), mailbox], daemon=True).start()
     here = Path(__file__).parent
     cell, guest = ((here / name).read_text("utf-8") for name in ("cell.py", "guest.py"))
+    settings = cell, mark, NAP_SECONDS, _inside(plan.workspace), plan.env
     try:
-        sandbox.execute(f"{guest}\nawait serve({cell!a}, {mark!a}, {_inside(plan.workspace)!a}, {plan.env!a}, arrival)")
+        sandbox.execute(f"{guest}\nawait serve(*{settings!a}, arrival)")
     except Exception as error:  # a trap, such as an overflow of the C stack
         print(str(error).partition("\n")[0][:500], file=sys.stderr, flush=True)
     os._exit(1)
@@ -83,18 +96,21 @@ def _inside(path: str) -> str:
 
 def _listen(plan: Plan, mailbox: Mailbox) -> None:
     for line in sys.stdin.buffer:
-        mailbox.deliver(line)
+        if (word := line.rstrip()) in (FREEZE, THAW):
+            mailbox.freeze(word == FREEZE)
+        else:
+            mailbox.deliver(line)
     remove(plan.scratch)  # the host has died
     os._exit(0)
 
 
-def _watch(plan: Plan, disk: meters.Disk) -> None:
+def _watch(plan: Plan, disk: meters.Disk, mailbox: Mailbox) -> None:
     while True:
         if disk.exceeded([os.getpid()]):
             os._exit(EXITS["disk"])
         if _peak_memory() > plan.memory + OVERHEAD:
             os._exit(EXITS["memory"])
-        time.sleep(0.05)
+        mailbox.rest()
 
 
 def _peak_memory() -> int:

@@ -1,0 +1,110 @@
+"""A session's sandbox in one process, for any thread or event loop: they take turns, and any of them can close it."""
+
+import asyncio
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from sekisho import forks
+from sekisho.concurrency import in_thread
+from sekisho.sandbox.job import TICK, BlockedProgram, Job, Runner, Stop, Stopped
+from sekisho.sandbox.records import Execution, SandboxError
+from sekisho.transcript import File
+
+T = TypeVar("T")
+
+CLOSED = "The session is closed. Open another with engine.session()."
+NO_TOOLS = {"error": "Tools can be called only inside an agent."}
+
+
+class LiveSandbox:
+    """`files` go in with the first program."""
+
+    def __init__(self, runner: Runner, files: tuple[File, ...]) -> None:
+        self._runner, self._files = runner, files
+        self._turn = threading.Lock()
+        self._stop: Stop | None = None
+        self._closed = self.used = False
+        self._release = weakref.finalize(self, forks.in_this_process(runner.close))
+
+    def execute(self, job: Job) -> Execution:
+        """Run a program that has no tools."""
+        with self._taking_turn(job.stop):
+            step = self._start(job)
+            while not isinstance(step, Execution):
+                step = step.answer(NO_TOOLS)
+            return step
+
+    async def aexecute(self, job: Job) -> Execution:
+        return await _until_cancelled(job.stop, lambda: self.execute(job))
+
+    # The rest is for a caller that has the sandbox to itself from `start` until the program ends or is paused.
+
+    async def start(self, job: Job) -> Execution | BlockedProgram:
+        return await self._in_turn(job.stop, lambda: self._start(job))
+
+    async def answer(self, program: BlockedProgram, stop: Stop, reply: dict[str, Any]) -> Execution | BlockedProgram:
+        return await self._in_turn(stop, lambda: program.answer(reply))
+
+    async def resume(self, program: BlockedProgram, stop: Stop) -> bool:
+        return await self._in_turn(stop, program.resume)
+
+    async def pause(self, program: BlockedProgram, stop: Stop) -> None:
+        with contextlib.suppress(SandboxError):  # closing has ended the program
+            await self._in_turn(stop, program.pause)
+
+    async def kill(self) -> None:
+        """Stop whatever is left of the last program. The variables go with it."""
+        with contextlib.suppress(SandboxError):
+            await self._in_turn(Stop(), self._runner.reset)
+
+    def close(self) -> None:
+        self._closed = True
+        if stop := self._stop:
+            stop.set()
+        with self._turn:
+            self._release()
+
+    def _start(self, job: Job) -> Execution | BlockedProgram:
+        job.files = (() if self.used else self._files) + job.files
+        step = self._runner.run(job)
+        self.used = True
+        return step
+
+    async def _in_turn(self, stop: Stop, work: Callable[[], T]) -> T:
+        def take_turn() -> T:
+            with self._taking_turn(stop):
+                return work()
+
+        try:
+            return await _until_cancelled(stop, take_turn)
+        except asyncio.CancelledError:
+            await self.kill()  # it may have reached a tool call just before it could notice
+            raise
+
+    @contextlib.contextmanager
+    def _taking_turn(self, stop: Stop) -> Iterator[None]:
+        while not self._turn.acquire(timeout=TICK):
+            stop.check()
+        try:
+            self._stop = stop
+            if self._closed:
+                raise Stopped
+            yield
+        except Stopped:
+            raise SandboxError(CLOSED) from None
+        finally:
+            self._stop = None
+            self._turn.release()
+
+
+async def _until_cancelled(stop: Stop, work: Callable[[], T]) -> T:
+    running = asyncio.ensure_future(in_thread(work))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        stop.set()
+        await asyncio.gather(running, return_exceptions=True)  # so that the program is dead by now
+        raise

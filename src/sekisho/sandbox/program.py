@@ -1,0 +1,114 @@
+"""One program in a local interpreter, from its start to its `Execution`.
+
+It is advanced from one tool call to the next. In between it needs no thread and no event loop, and its clock stands
+still, so it can wait for a person as easily as for a tool.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from sekisho.sandbox.interpreter import MAX_CALLS, Done, Ended, Interpreter, explain, next_message
+from sekisho.sandbox.job import Job, ToolCall
+from sekisho.sandbox.policy import Policy
+from sekisho.sandbox.records import Execution, Output, Status
+from sekisho.sandbox.workspace import Changes
+
+UNWIND_SECONDS = 5
+LOST = "The sandbox was reset: its variables are gone, and its files remain."
+INTERRUPTED = "An earlier program was stopped at its call of {}(), and never went on. Variables are as it left them."
+
+
+class LocalProgram:
+    call: ToolCall
+
+    def __init__(
+        self, interpreter: Interpreter, job: Job, policy: Policy, changes: Changes, notes: tuple[str, ...]
+    ) -> None:
+        self._interpreter, self._policy, self._changes, self._notes = interpreter, policy, changes, notes
+        self._check, self._last = job.stop.check, job.last
+        self._seconds_left, self._calls_left = policy.timeout, MAX_CALLS
+        self.blocked = False
+        self.loss_told = False
+        self.audited = False  # and nothing was alive to change anything since
+
+    def start(self, job: Job) -> "Execution | LocalProgram":
+        return self.answer({"code": job.code, "inputs": job.inputs, "tools": job.tools})
+
+    def answer(self, message: dict[str, Any]) -> "Execution | LocalProgram":
+        try:
+            report = self._exchange(message, self._check)
+        except Ended as ended:
+            self._interpreter.kill()
+            status, error = explain(ended.why, self._interpreter, self._policy)
+            self._notes += () if self._last else (LOST,)
+            self.loss_told = True
+            return self._execution(status, None, error)
+        except BaseException:
+            self.kill()
+            raise
+        if isinstance(report, ToolCall):
+            self.call, self.blocked = report, True
+            return self
+        if self._last:
+            self._interpreter.kill()  # first, so that the files have stopped changing
+        if report.status == "memory":
+            report.error = f"{report.error or ''}\n{explain('memory', self._interpreter, self._policy)[1]}".lstrip()
+        return self._execution(report.status, report.value, report.error)
+
+    def pause(self) -> None:
+        self._interpreter.freeze()
+        self._notes += self._interpreter.audit()  # the user may well run git while deciding
+        self._changes.pause()
+
+    def resume(self) -> bool:
+        if not (self.blocked and self._interpreter.alive()):
+            return False
+        self._changes.resume()
+        self._interpreter.thaw()
+        return True
+
+    def kill(self) -> None:
+        self.blocked = False
+        self._interpreter.kill()
+        self._interpreter.audit()
+
+    def interrupt(self, successor: Job) -> tuple[str, ...]:
+        """Answer with an interruption, so that the interpreter is free again. A program that won't end is killed."""
+        self._seconds_left = min(self._policy.timeout, UNWIND_SECONDS)
+        try:
+            while isinstance(self._exchange({"interrupt": True}, successor.stop.check), ToolCall):
+                pass
+        except BaseException as error:
+            self.kill()
+            if not isinstance(error, Ended):
+                raise
+            return ()
+        self._take_output()
+        return (INTERRUPTED.format(self.call.name),)
+
+    def _exchange(self, message: dict[str, Any], check: Callable[[], None]) -> Done | ToolCall:
+        self.blocked = False
+        self._interpreter.send(msgspec.json.encode(message) + b"\n")
+        deadline = time.monotonic() + self._seconds_left
+        report: Done | ToolCall = next_message(self._interpreter, check, deadline, Done | ToolCall)
+        self._seconds_left = deadline - time.monotonic()
+        if isinstance(report, ToolCall):
+            self._calls_left -= 1
+            if self._calls_left < 0:
+                raise Ended("calls")
+        return report
+
+    def _execution(self, status: Status, value: Any, error: str | None) -> Execution:
+        notes = self._notes + self._interpreter.audit()
+        self.audited = self.loss_told or self._last
+        files, left_out = self._changes.collect()
+        return Execution(status, *self._take_output(), value, error, files, notes + left_out)
+
+    def _take_output(self) -> tuple[str, str]:
+        interpreter, limit = self._interpreter, self._policy.output
+        printed = interpreter.stdout.text(), interpreter.stderr.text()
+        interpreter.stdout, interpreter.stderr = Output(limit), Output(limit)
+        return printed
