@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import tracemalloc
 
 import pytest
 
-from sekisho.sandbox import Python, SandboxError, Shell
+from sekisho.sandbox import Python, SandboxError, Shell, forkserver
 from tests.sandbox.conftest import eventually, family, local, needs_namespaces, working_in
 
 
@@ -199,6 +200,20 @@ with engine.session() as session:
     print(session.execute("x").value, engine.execute("2").value, engine.execute("3").value)
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "7\n1 2 3\n"
+
+
+@pytest.mark.parametrize("function", ["server.probe", "seccomp.allowlist", "warden.watch", "worker.confine"])
+def test_a_failed_set_up_says_why_wherever_it_failed(function, tmp_path):
+    local("python")
+    module, name = function.split(".")
+    child = shutil.copytree(forkserver.CHILD, tmp_path / "child")
+    with open(child / f"{module}.py", "a") as source:
+        source.write(f"def {name}(*_): raise OSError('this host lacks something')")
+    code = "import sys; from sekisho.sandbox import Python, forkserver; forkserver.CHILD = sys.argv[1]\n"
+    code += "engine = Python()\nfor _ in range(3):\n    try: engine.execute('1')\n"
+    code += "    except Exception as error: print(repr(error))"
+    said = subprocess.run([sys.executable, "-c", code, child], capture_output=True, text=True).stdout.splitlines()
+    assert len(said) == 3 and all("SandboxError" in each and "this host lacks something" in each for each in said)
 
 
 def test_a_workspace_that_has_gone_is_reported(workspace):

@@ -144,6 +144,7 @@ class NativeInterpreter:
                 self._why = json.loads(self._leash.recv(256))
             except (OSError, ValueError):
                 self._why = "vanished"
+            self._gather_both()
         return self._why
 
     def alive(self) -> bool:
@@ -159,7 +160,6 @@ class NativeInterpreter:
         if self._why is None:
             self._tell(KILL)
             self._verdict()
-            self._gather_both()
 
     def release(self, keep_scratch: bool) -> None:
         if keep_scratch:

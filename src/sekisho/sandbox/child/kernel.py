@@ -1,4 +1,7 @@
-"""The few system calls that the standard library lacks."""
+"""The few system calls that the standard library lacks.
+
+A Python that was built against an old libc, as conda's is, also lacks `os.memfd_create` and `os.pidfd_open`.
+"""
 
 import ctypes
 import functools
@@ -8,6 +11,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
 _fork = ctypes.PyDLL(None, use_errno=True).fork  # PyDLL keeps the interpreter's lock
 
+MFD_CLOEXEC = 1
 PR_SET_PDEATHSIG = 1
 PR_SET_SECCOMP = 22
 PR_SET_CHILD_SUBREAPER = 36

@@ -13,7 +13,7 @@ import socket
 import struct
 import termios
 
-from .kernel import PR_SET_SECCOMP, libseccomp, number, prctl
+from .kernel import MFD_CLOEXEC, PR_SET_SECCOMP, libseccomp, number, prctl, syscall
 from .plan import SIGNALS, TRUNCATION, Profile
 
 ALWAYS = """
@@ -75,7 +75,7 @@ class Filter:
                 )
 
     def compile(self) -> bytes:
-        with open(os.memfd_create("filter"), "rb") as program:
+        with open(syscall("memfd_create", "filter", MFD_CLOEXEC), "rb") as program:
             _check(libseccomp().seccomp_export_bpf(self._context, program.fileno()))
             libseccomp().seccomp_release(self._context)
             program.seek(0)

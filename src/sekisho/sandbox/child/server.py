@@ -45,10 +45,13 @@ def main(descriptor: str, flavour: str, *user_site: str) -> None:
         if not request:
             os._exit(0)
         profile = Profile(*json.loads(request))
-        seccomp.allowlist(profile)
-        if bare_fork() == 0:
-            host.close()
-            _become_warden(profile, descriptors)
+        try:
+            seccomp.allowlist(profile)
+            if bare_fork() == 0:
+                host.close()
+                _become_warden(profile, descriptors)
+        except Exception as error:
+            _report(error, stderr=descriptors[2])
         for each in descriptors:
             os.close(each)
 
@@ -62,9 +65,15 @@ def _become_warden(profile: Profile, descriptors: list[int]) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         warden.main(profile, socket.socket(fileno=leash), control)
     except BaseException as error:
-        os.write(2, "".join(traceback.format_exception_only(error)).encode(errors="replace"))
+        _report(error, stderr=2)
     finally:
         os._exit(1)
+
+
+def _report(error: BaseException, stderr: int) -> None:
+    """What a sandbox prints before it is ready, the host shows as the reason why it could not be set up."""
+    with contextlib.suppress(OSError):  # the host has let go of it
+        os.write(stderr, "".join(traceback.format_exception_only(error)).encode(errors="replace"))
 
 
 def probe() -> dict[str, int | str]:

@@ -9,7 +9,7 @@ import socket
 import time
 
 from . import meters, namespaces, worker
-from .kernel import PR_SET_CHILD_SUBREAPER, prctl
+from .kernel import PR_SET_CHILD_SUBREAPER, prctl, syscall
 from .plan import FREEZE, KEEP, THAW, WAKE, Plan, Profile
 from .scratch import remove
 
@@ -48,7 +48,7 @@ def watch(pid: int, plan: Plan, disk: meters.Disk, leash: socket.socket) -> str 
     """Wait for the end. Returns the name of the limit that was passed, or the worker's exit code."""
     events = select.poll()
     events.register(leash, select.POLLIN)
-    events.register(os.pidfd_open(pid), select.POLLIN)
+    events.register(syscall("pidfd_open", pid, 0), select.POLLIN)
     inherited = meters.resident("self")
     alert_until, last_cpu = time.monotonic() + ALERT_FOR, 0
     while True:
