@@ -19,7 +19,7 @@ from sekisho.concurrency import block_on, invoke
 from sekisho.errors import require
 from sekisho.sandbox import remote, workspace
 from sekisho.sandbox.engine import Engine
-from sekisho.sandbox.job import Files, Job, Runner, is_relative
+from sekisho.sandbox.job import Files, SandboxJob, SessionRunner, is_relative
 from sekisho.sandbox.policy import positive
 from sekisho.sandbox.records import Execution, Guard, SandboxError, Status
 from sekisho.transcript import File
@@ -31,19 +31,19 @@ MAX_SECONDS, MAX_UPLOAD = 220, 128 << 20
 EXPIRED = "The remote session had been reset before this ran: earlier variables are gone, and files may be."
 
 
-class Result(msgspec.Struct, rename="camel"):
+class AzureResult(msgspec.Struct, rename="camel"):
     stdout: str | None = None
     stderr: str | None = None
     execution_result: Any = None
 
 
-class Outcome(msgspec.Struct):
+class AzureExecution(msgspec.Struct):
     status: str
     error: dict[str, Any] | None = None
-    result: Result | None = None
+    result: AzureResult | None = None
 
 
-class Listed(msgspec.Struct, rename="camel", frozen=True):
+class AzureFile(msgspec.Struct, rename="camel", frozen=True):
     name: str
     type: str = "file"
     directory: str | None = None
@@ -55,8 +55,8 @@ class Listed(msgspec.Struct, rename="camel", frozen=True):
         return posixpath.normpath(f"./{(self.directory or '').removeprefix(FOLDER)}/{self.name}")
 
 
-class Listing(msgspec.Struct):
-    value: list[Listed]
+class AzureFileList(msgspec.Struct):
+    value: list[AzureFile]
 
 
 class AzureSessions(Engine):
@@ -77,7 +77,7 @@ class AzureSessions(Engine):
     ) -> None:
         super().__init__(files)
         variable, hint = "AZURE_SESSIONS_ENDPOINT", "The identity needs the role Azure ContainerApps Session Executor."
-        self._service = remote.Service("Azure", endpoint or os.environ.get(variable), variable, hint)
+        self._service = remote.RemoteService("Azure", endpoint or os.environ.get(variable), variable, hint)
         if positive("timeout", timeout) > MAX_SECONDS:
             raise ValueError(f"Azure allows a program at most {MAX_SECONDS} s. Lower timeout.")
         if not (credential is None or callable(credential) or hasattr(credential, "get_token")):
@@ -90,8 +90,8 @@ class AzureSessions(Engine):
         network = Guard("network", False, "The pool decides, and is not asked.", "Set it to EgressDisabled.")
         return self._service.guards(network)
 
-    def _runner(self) -> Runner:
-        return _Runner(self)
+    def _runner(self) -> SessionRunner:
+        return _AzureRunner(self)
 
     async def _bearer(self) -> str:
         if time.time() < self._expires - 300:
@@ -107,7 +107,7 @@ class AzureSessions(Engine):
         return self._token
 
 
-class _Runner:
+class _AzureRunner:
     def __init__(self, engine: AzureSessions) -> None:
         self._engine = engine
         self._identifier = ""
@@ -118,7 +118,7 @@ class _Runner:
         self._identifier = self._identifier or secrets.token_hex(24)  # whoever knows it can enter the session
         return self._engine._service.connect(headers, {"api-version": API_VERSION, "identifier": self._identifier})
 
-    def run(self, job: Job) -> Execution:
+    def run(self, job: SandboxJob) -> Execution:
         for file in job.files:
             if len(file.data) > MAX_UPLOAD:
                 raise ValueError(f"{file.name} is over Azure's limit of {MAX_UPLOAD >> 20} MB. Compress or split it.")
@@ -128,7 +128,7 @@ class _Runner:
             if job.stop.is_set():  # deleting the session is the only way to stop its program
                 self.close()
 
-    async def _run(self, job: Job) -> Execution:
+    async def _run(self, job: SandboxJob) -> Execution:
         async with await self._connect() as client:
             notes = await self._prepare(client, job)
             for file in job.files:
@@ -139,7 +139,7 @@ class _Runner:
             files, left_out = await _download(client, await _list(client) - before)
         return execution.replace(files=execution.files + files, notes=notes + left_out)
 
-    async def _prepare(self, client: remote.Client, job: Job) -> tuple[str, ...]:
+    async def _prepare(self, client: remote.ServiceClient, job: SandboxJob) -> tuple[str, ...]:
         """Set the inputs. An expired session starts afresh without a word, so a stamp is left in it and read back."""
         expected, stamp = self._stamp, secrets.token_hex(8)
         code = (
@@ -152,7 +152,7 @@ class _Runner:
         self._stamp = stamp
         return () if execution.stdout.strip() == expected else (EXPIRED,)
 
-    async def _execute(self, client: remote.Client, code: str) -> Outcome:
+    async def _execute(self, client: remote.ServiceClient, code: str) -> AzureExecution:
         request = {
             "codeInputType": "Inline",
             "executionType": "Synchronous",
@@ -161,10 +161,10 @@ class _Runner:
             "outputStreamsMaxLength": remote.MAX_OUTPUT,
         }
         patience = self._engine._timeout + remote.REQUEST_SECONDS
-        return await client.read(Outcome, "POST", "/executions", json=request, seconds=patience)
+        return await client.read(AzureExecution, "POST", "/executions", json=request, seconds=patience)
 
-    def _execution(self, outcome: Outcome) -> Execution:
-        result = outcome.result or Result()
+    def _execution(self, outcome: AzureExecution) -> Execution:
+        result = outcome.result or AzureResult()
         stdout, stderr = (remote.capped((text or "").encode()) for text in (result.stdout, result.stderr))
         value = None if result.execution_result == "" else result.execution_result
         if outcome.status == "Succeeded":
@@ -208,12 +208,12 @@ def _form(name: str, data: bytes) -> Any:
     return form
 
 
-async def _list(client: remote.Client) -> set[Listed]:
-    listing = await client.read(Listing, "GET", "/files", query={"recursive": "true"})
+async def _list(client: remote.ServiceClient) -> set[AzureFile]:
+    listing = await client.read(AzureFileList, "GET", "/files", query={"recursive": "true"})
     return {each for each in listing.value if each.type.lower() == "file" and is_relative(each.path)}
 
 
-async def _download(client: remote.Client, changed: set[Listed]) -> tuple[tuple[File, ...], tuple[str, ...]]:
+async def _download(client: remote.ServiceClient, changed: set[AzureFile]) -> tuple[tuple[File, ...], tuple[str, ...]]:
     files: list[File] = []
     left_out, room = [], workspace.MAX_BYTES
     for each in sorted(changed, key=lambda each: each.path):

@@ -1,4 +1,4 @@
-"""The one protocol of all engines. An engine supplies a `Runner`; blocking, async, sessions and tools are here."""
+"""The one protocol of all engines. An engine supplies a `SessionRunner`, and gets sessions and a tool from here."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from sekisho import forks
 from sekisho.concurrency import in_thread
-from sekisho.sandbox.job import Files, Job, Runner, is_relative, new_job, read_files
+from sekisho.sandbox.job import Files, SandboxJob, SessionRunner, is_relative, new_job, read_files
 from sekisho.sandbox.live import CLOSED, LiveSandbox
-from sekisho.sandbox.pool import Pool, default_size
+from sekisho.sandbox.pool import SessionPool, default_size
 from sekisho.sandbox.records import Execution, Guard, SandboxError
 from sekisho.sandbox.tool import CodeTool
 from sekisho.tools import Tool
@@ -31,10 +31,10 @@ class Engine(ABC):
 
     def __init__(self, files: Files = ()) -> None:
         self._files = read_files(files)
-        self._pools: list[forks.PerProcess[Pool]] = []
+        self._pools: list[forks.PerProcess[SessionPool]] = []
 
     @abstractmethod
-    def _runner(self) -> Runner:
+    def _runner(self) -> SessionRunner:
         """A runner that has not started anything yet."""
 
     @abstractmethod
@@ -77,7 +77,7 @@ class Engine(ABC):
         size = default_size() if max_sessions is None else max_sessions
         if size < 1 or idle_seconds <= 0:
             raise ValueError("max_sessions and idle_seconds must be above zero.")
-        self._pools.append(pool := forks.PerProcess(lambda: Pool(self._new_sandbox, size, idle_seconds)))
+        self._pools.append(pool := forks.PerProcess(lambda: SessionPool(self._new_sandbox, size, idle_seconds)))
         summary = summary or self._summary
         if self._files:
             summary += " Files in its folder: " + ", ".join(file.name for file in self._files) + "."
@@ -106,11 +106,11 @@ class Session:
         """`execute` for async code. Cancelling it stops the program, and the variables are lost."""
         return await self._arun(new_job(code, inputs, files))
 
-    def _run(self, job: Job) -> Execution:
+    def _run(self, job: SandboxJob) -> Execution:
         sandbox, notes = self._here()
         return self._noted(sandbox.execute(job), notes)
 
-    async def _arun(self, job: Job) -> Execution:
+    async def _arun(self, job: SandboxJob) -> Execution:
         sandbox, notes = self._here()
         return self._noted(await sandbox.aexecute(job), notes)
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sekisho import forks
-from sekisho.sandbox.child.plan import Profile
+from sekisho.sandbox.child.plan import ConfinementProfile
 from sekisho.sandbox.records import SandboxError
 
 CHILD = Path(__file__).resolve().parent / "child"
@@ -40,7 +40,7 @@ PYTHON_ENV = {
 
 
 @dataclass(frozen=True)
-class Abilities:
+class HostAbilities:
     """`landlock` is the ABI, or 0 with a `reason` and a `remedy`. `no_namespaces` is a reason too."""
 
     landlock: int
@@ -62,10 +62,10 @@ def cache(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sekisho", name)
 
 
-class Lines:
+class SandboxPipes:
     """The host's ends of what joins it to one sandbox: the warden's leash, the worker's channel and its output."""
 
-    def __init__(self, server: socket.socket, profile: Profile) -> None:
+    def __init__(self, server: socket.socket, profile: ConfinementProfile) -> None:
         self.profile = profile
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             (self.leash, leash), (self.control, control) = _sockets(ours, theirs), _sockets(ours, theirs)
@@ -90,15 +90,15 @@ class ForkServer:
     def __init__(self, flavour: str) -> None:
         self._flavour = flavour
         self._lock = threading.Lock()
-        self._running: tuple[subprocess.Popen[bytes], socket.socket, Abilities] | None = None
-        self._spare: Lines | None = None
+        self._running: tuple[subprocess.Popen[bytes], socket.socket, HostAbilities] | None = None
+        self._spare: SandboxPipes | None = None
         atexit.register(forks.in_this_process(self.stop))
 
-    def abilities(self) -> Abilities:
+    def abilities(self) -> HostAbilities:
         with self._lock:
             return self._ensure()[1]
 
-    def fork(self, profile: Profile) -> Lines:
+    def fork(self, profile: ConfinementProfile) -> SandboxPipes:
         """A sandbox that waits for its plan. The next one is forked at once, so that nobody waits for that."""
         with self._lock:
             try:
@@ -106,21 +106,21 @@ class ForkServer:
                 if lines and not (lines.profile == profile and lines.intact()):
                     lines.close()
                     lines = None
-                lines = lines or Lines(server, profile)
+                lines = lines or SandboxPipes(server, profile)
             except OSError as error:
                 hint = " Raise the limit with ulimit -n, or keep fewer sessions." * (error.errno == errno.EMFILE)
                 raise SandboxError(f"The sandbox could not be started: {error}.{hint}") from error
             with contextlib.suppress(OSError):
-                self._spare = Lines(server, profile)
+                self._spare = SandboxPipes(server, profile)
             return lines
 
-    def _ensure(self) -> tuple[socket.socket, Abilities]:
+    def _ensure(self) -> tuple[socket.socket, HostAbilities]:
         if self._running and self._running[0].poll() is not None:
             self.stop()
         self._running = self._running or self._start()
         return self._running[1:]
 
-    def _start(self) -> tuple["subprocess.Popen[bytes]", socket.socket, Abilities]:
+    def _start(self) -> tuple["subprocess.Popen[bytes]", socket.socket, HostAbilities]:
         loader = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
         with forks.postponed():
             ours, theirs = map(forks.close_on_fork, socket.socketpair(type=socket.SOCK_SEQPACKET))
@@ -138,7 +138,7 @@ class ForkServer:
             )
         try:
             ours.settimeout(START_SECONDS)
-            abilities = Abilities(**json.loads(ours.recv(4096)))
+            abilities = HostAbilities(**json.loads(ours.recv(4096)))
         except BaseException as error:
             ours.close()
             process.kill()
@@ -162,10 +162,10 @@ class ForkServer:
 PLAIN, DATA = forks.PerProcess(lambda: ForkServer("plain")), forks.PerProcess(lambda: ForkServer("data"))
 
 
-def abilities() -> Abilities:
+def abilities() -> HostAbilities:
     """What this host offers, less what the environment asks to do without, to try out how an older host behaves."""
     if sys.platform != "linux":
-        return Abilities(0, reason="Landlock exists only on Linux", remedy="Run under Linux, in a VM or in WSL 2.")
+        return HostAbilities(0, reason="Landlock exists only on Linux", remedy="Run under Linux, in a VM or in WSL 2.")
     found = PLAIN.get().abilities()
     if os.environ.get("SEKISHO_NAMESPACES") == "0":
         found = replace(found, no_namespaces="SEKISHO_NAMESPACES is 0")

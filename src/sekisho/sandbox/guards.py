@@ -2,9 +2,9 @@
 
 import os
 
-from sekisho.sandbox.child.plan import SIGNALS, Profile
-from sekisho.sandbox.forkserver import Abilities
-from sekisho.sandbox.policy import Policy
+from sekisho.sandbox.child.plan import SIGNALS, ConfinementProfile
+from sekisho.sandbox.forkserver import HostAbilities
+from sekisho.sandbox.policy import SandboxPolicy
 from sekisho.sandbox.records import Guard
 
 ALLOW_NAMESPACES = (
@@ -17,7 +17,7 @@ def refused(reason: str, remedy: str) -> list[Guard]:
     return [Guard("confinement", False, f"Nothing will run: {reason}.", remedy)]
 
 
-def native(language: str, policy: Policy, profile: Profile, host: Abilities) -> list[Guard]:
+def native(language: str, policy: SandboxPolicy, profile: ConfinementProfile, host: HostAbilities) -> list[Guard]:
     memory = f"{policy.memory >> 20} MB for all processes, checked every 20 ms"
     return [
         Guard("confinement", True, f"Native tier: Landlock ABI {profile.landlock}, seccomp, no capabilities."),
@@ -34,7 +34,7 @@ def native(language: str, policy: Policy, profile: Profile, host: Abilities) -> 
     ]
 
 
-def portable(policy: Policy) -> list[Guard]:
+def portable(policy: SandboxPolicy) -> list[Guard]:
     return [
         Guard("confinement", True, "Portable tier: CPython in WebAssembly, with the standard library only."),
         *_grants(policy, "its own standard library"),
@@ -49,7 +49,7 @@ def portable(policy: Policy) -> list[Guard]:
     ]
 
 
-def _namespaces(profile: Profile, host: Abilities) -> Guard:
+def _namespaces(profile: ConfinementProfile, host: HostAbilities) -> Guard:
     if profile.namespaces:
         return Guard("namespaces", True, "It sees only its own processes and the paths that it was given.")
     detail = (
@@ -59,7 +59,7 @@ def _namespaces(profile: Profile, host: Abilities) -> Guard:
     return Guard("namespaces", False, detail, ALLOW_NAMESPACES)
 
 
-def _grants(policy: Policy, software: str) -> list[Guard]:
+def _grants(policy: SandboxPolicy, software: str) -> list[Guard]:
     read = "".join(f", {path}" for path in policy.read)
     write = "".join(f", {path}" for path in policy.write)
     return [
@@ -68,27 +68,27 @@ def _grants(policy: Policy, software: str) -> list[Guard]:
     ]
 
 
-def _network(policy: Policy, how: str) -> Guard:
+def _network(policy: SandboxPolicy, how: str) -> Guard:
     if policy.network:
         return Guard("network", False, "Granted, local services included.", "Leave out network=True.")
     return Guard("network", True, f"No connection leaves the sandbox. {how}")
 
 
-def _signals(profile: Profile) -> str:
+def _signals(profile: ConfinementProfile) -> str:
     if profile.namespaces or profile.landlock >= SIGNALS:
         return "It can signal only its own processes."
     return "It can signal only its first process, so kill and timeout fail in a shell."
 
 
-def _time(policy: Policy) -> Guard:
+def _time(policy: SandboxPolicy) -> Guard:
     return Guard("time", True, f"Killed after {policy.timeout:g} s, not counting the time spent in tools.")
 
 
-def _output(policy: Policy) -> Guard:
+def _output(policy: SandboxPolicy) -> Guard:
     return Guard("output", True, f"{policy.output >> 10} KB of each stream is kept: its beginning and its end.")
 
 
-def _processes(policy: Policy, profile: Profile) -> Guard:
+def _processes(policy: SandboxPolicy, profile: ConfinementProfile) -> Guard:
     counted = f"{policy.processes}, counted every 20 ms" if profile.fork else "It cannot start any; threads are counted"
     if profile.fork and os.getuid() == 0:
         detail = f"{counted}. The kernel's own cap does not bind root, so a burst can overshoot before it is killed."
@@ -96,7 +96,7 @@ def _processes(policy: Policy, profile: Profile) -> Guard:
     return Guard("processes", True, f"{counted}.")
 
 
-def _read_only(policy: Policy, possible: bool, remedy: str) -> list[Guard]:
+def _read_only(policy: SandboxPolicy, possible: bool, remedy: str) -> list[Guard]:
     """These matter only where a program may write to the user's own folders."""
     if not policy.writable:
         return []

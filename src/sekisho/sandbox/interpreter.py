@@ -8,8 +8,8 @@ from typing import Any, Literal, Protocol
 import msgspec
 
 from sekisho.sandbox.job import TICK
-from sekisho.sandbox.policy import Policy
-from sekisho.sandbox.records import Output, Status
+from sekisho.sandbox.policy import SandboxPolicy
+from sekisho.sandbox.records import OutputBuffer, Status
 
 MAX_MESSAGE, MAX_CALLS = 8 << 20, 1000
 
@@ -24,7 +24,7 @@ class Done(msgspec.Struct, tag="done"):
     error: str | None = None
 
 
-class Ended(Exception):
+class InterpreterEnded(Exception):
     """The interpreter is gone: for the limit that `why` names, or with that exit code."""
 
     def __init__(self, why: str | int) -> None:
@@ -34,14 +34,14 @@ class Ended(Exception):
 class Interpreter(Protocol):
     """One confined interpreter. All that comes from it is untrusted."""
 
-    stdout: Output
-    stderr: Output
+    stdout: OutputBuffer
+    stderr: OutputBuffer
 
     def send(self, line: bytes) -> None:
         """Queue a message, without blocking."""
 
     def receive(self, timeout: float) -> bytes | None:
-        """The next message, if one comes in time, after gathering the output before it. Raises `Ended`."""
+        """The next message, if one comes in time, after gathering the output before it. Raises `InterpreterEnded`."""
 
     def alive(self) -> bool: ...
 
@@ -65,15 +65,15 @@ def next_message(interpreter: Interpreter, check: Callable[[], None], deadline: 
     while (line := interpreter.receive(max(0, min(TICK, deadline - time.monotonic())))) is None:
         check()
         if time.monotonic() >= deadline:
-            raise Ended("timeout")
+            raise InterpreterEnded("timeout")
     check()
     try:
         return msgspec.json.decode(line, type=expected)
     except (ValueError, RecursionError, msgspec.DecodeError):
-        raise Ended("garbage") from None
+        raise InterpreterEnded("garbage") from None
 
 
-def explain(why: str | int, interpreter: Interpreter, policy: Policy) -> tuple[Status, str]:
+def explain(why: str | int, interpreter: Interpreter, policy: SandboxPolicy) -> tuple[Status, str]:
     if isinstance(why, int) and "Fatal JavaScript out of memory" in interpreter.stderr.text():
         why = "memory"
     if why == "timeout":

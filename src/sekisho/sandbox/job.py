@@ -28,7 +28,7 @@ class Stopped(BaseException):
     """Nobody wants the result any more."""
 
 
-class Stop(threading.Event):
+class StopSignal(threading.Event):
     """Set, from any thread, to stop a program."""
 
     def check(self) -> None:
@@ -37,13 +37,13 @@ class Stop(threading.Event):
 
 
 @dataclass
-class Job:
+class SandboxJob:
     code: str
     inputs: dict[str, Any]
     files: tuple[File, ...] = ()
     last: bool = False  # nothing follows in this session
     tools: dict[str, dict[str, Any]] = field(default_factory=dict)
-    stop: Stop = field(default_factory=Stop)
+    stop: StopSignal = field(default_factory=StopSignal)
 
 
 class BlockedProgram(Protocol):
@@ -52,7 +52,7 @@ class BlockedProgram(Protocol):
     call: ToolCall
 
     def answer(self, reply: dict[str, Any], /) -> "Execution | BlockedProgram":
-        """Let it go on, as `Runner.run` does."""
+        """Let it go on, as `SessionRunner.run` does."""
 
     def pause(self) -> None:
         """The answer will be long in coming, and may never come."""
@@ -61,10 +61,10 @@ class BlockedProgram(Protocol):
         """End the pause. False if the program did not survive it."""
 
 
-class Runner(Protocol):
+class SessionRunner(Protocol):
     """What stands behind one session. It is called by one thread at a time."""
 
-    def run(self, job: Job) -> Execution | BlockedProgram:
+    def run(self, job: SandboxJob) -> Execution | BlockedProgram:
         """Block until the program ends or calls a tool. If anything is raised, the program has been stopped.
 
         An earlier program that is still blocked is given up.
@@ -77,7 +77,7 @@ class Runner(Protocol):
         """Release everything. This may be called twice."""
 
 
-def new_job(code: str, inputs: Mapping[str, Any] | None, files: Files, *, last: bool = False) -> Job:
+def new_job(code: str, inputs: Mapping[str, Any] | None, files: Files, *, last: bool = False) -> SandboxJob:
     if not isinstance(code, str):
         raise TypeError(f"The code must be a str, not {type(code).__name__}.")
     checked = {name: _input(name, value) for name, value in (inputs or {}).items()}
@@ -85,7 +85,9 @@ def new_job(code: str, inputs: Mapping[str, Any] | None, files: Files, *, last: 
         raise ValueError(f"The code and its inputs exceed {MAX_JOB >> 20} MB. Pass large data in files=.")
     # An editor's byte order mark is no part of the program, and a lone surrogate cannot be sent as it is.
     code = code.removeprefix("\ufeff").encode(errors="backslashreplace").decode()
-    return Job(code, {name: msgspec.json.decode(text) for name, text in checked.items()}, read_files(files), last)
+    return SandboxJob(
+        code, {name: msgspec.json.decode(text) for name, text in checked.items()}, read_files(files), last
+    )
 
 
 def _input(name: str, value: Any) -> bytes:

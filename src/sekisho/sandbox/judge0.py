@@ -19,7 +19,7 @@ from sekisho.sandbox import remote, workspace
 from sekisho.sandbox.engine import Engine
 from sekisho.sandbox.forkserver import CHILD
 from sekisho.sandbox.interpreter import Done
-from sekisho.sandbox.job import Files, Job, Runner, is_relative
+from sekisho.sandbox.job import Files, SandboxJob, SessionRunner, is_relative
 from sekisho.sandbox.policy import positive
 from sekisho.sandbox.records import Execution, Guard, SandboxError
 from sekisho.transcript import File
@@ -31,7 +31,7 @@ STOCK_EXTRACT_KB = 10_240
 NO_VARIABLES = "Each program here starts afresh: earlier variables are gone."
 
 
-class Language(msgspec.Struct):
+class Judge0Language(msgspec.Struct):
     id: int
     name: str
 
@@ -40,17 +40,17 @@ class Limits(msgspec.Struct):
     max_extract_size: int = STOCK_EXTRACT_KB
 
 
-class Receipt(msgspec.Struct):
+class Judge0Receipt(msgspec.Struct):
     token: str
 
 
-class State(msgspec.Struct):
+class Judge0Status(msgspec.Struct):
     id: int
     description: str = ""
 
 
-class Submission(msgspec.Struct):
-    status: State
+class Judge0Submission(msgspec.Struct):
+    status: Judge0Status
     stdout: str | None = None
     stderr: str | None = None
     compile_output: str | None = None
@@ -60,7 +60,7 @@ class Submission(msgspec.Struct):
     memory: float | None = None
 
 
-class Report(msgspec.Struct):
+class PythonReport(msgspec.Struct):
     done: Done
     files: dict[str, bytes]
     left_out: list[str]
@@ -93,7 +93,7 @@ class Judge0(Engine):
     ) -> None:
         super().__init__(files)
         url = url or os.environ.get("JUDGE0_URL")
-        self._service = remote.Service("Judge0", url, "JUDGE0_URL", "Check api_key= or JUDGE0_API_KEY.")
+        self._service = remote.RemoteService("Judge0", url, "JUDGE0_URL", "Check api_key= or JUDGE0_API_KEY.")
         self.language, self._language_id = language.lower(), language_id
         self._summary = f"Run a whole {language} program. Print what you need to see."
         self._timeout, self._memory_kb = positive("timeout", timeout), int(positive("memory_mb", memory_mb) * 1000)
@@ -108,29 +108,31 @@ class Judge0(Engine):
             return self._service.guards(Guard("network", False, "Granted.", "Leave out network=True."))
         return self._service.guards(Guard("network", True, "Each submission asks for none."))
 
-    def _runner(self) -> Runner:
-        return _Runner(self)
+    def _runner(self) -> SessionRunner:
+        return _Judge0Runner(self)
 
-    async def _submit(self, job: Job) -> Execution:
+    async def _submit(self, job: SandboxJob) -> Execution:
         mark = secrets.token_hex(16)
         async with self._service.connect(self._headers, {"base64_encoded": "true"}) as client:
             self._language_id = self._language_id or _newest(
-                self.language, await client.read(list[Language], "GET", "/languages")
+                self.language, await client.read(list[Judge0Language], "GET", "/languages")
             )
             await _check_size(client, job.files)
             # Polling works on every server, and waiting only where the operator allows it.
-            token = (await client.read(Receipt, "POST", "/submissions", json=self._request(job, mark))).token
+            token = (await client.read(Judge0Receipt, "POST", "/submissions", json=self._request(job, mark))).token
             if not re.fullmatch(r"[\w-]+", token):
                 raise SandboxError("Judge0 gave a token that cannot be part of a URL. Is the address right?")
             deadline, pause = time.monotonic() + self._timeout + QUEUE_SECONDS, 0.03
             while time.monotonic() < deadline:
                 await asyncio.sleep(pause := min(pause * 1.5, 1))
-                submission = await client.read(Submission, "GET", f"/submissions/{token}", query={"fields": FIELDS})
+                submission = await client.read(
+                    Judge0Submission, "GET", f"/submissions/{token}", query={"fields": FIELDS}
+                )
                 if submission.status.id not in (QUEUED, RUNNING):
                     return self._execution(submission, mark)
         raise SandboxError(f"Judge0 left the program waiting for {QUEUE_SECONDS} s. Check that its workers run.")
 
-    def _request(self, job: Job, mark: str) -> dict[str, Any]:
+    def _request(self, job: SandboxJob, mark: str) -> dict[str, Any]:
         request = {
             "language_id": self._language_id,
             "source_code": _encode(_source(self.language, job, mark).encode()),
@@ -142,7 +144,7 @@ class Judge0(Engine):
         }
         return request | ({"additional_files": _encode(_zip(job.files))} if job.files else {})
 
-    def _execution(self, submission: Submission, mark: str) -> Execution:
+    def _execution(self, submission: Judge0Submission, mark: str) -> Execution:
         state, message = submission.status, remote.capped(_decode(submission.message)).strip()
         if state.id in (INTERNAL_ERROR, BAD_EXECUTABLE):
             raise SandboxError(
@@ -167,13 +169,13 @@ class Judge0(Engine):
         return execution.replace(status="error", error=f"{state.description}. {message}".strip())
 
 
-class _Runner:
+class _Judge0Runner:
     def __init__(self, engine: Judge0) -> None:
         self._engine = engine
         self._files: dict[str, File] = {}
         self._ran = False
 
-    def run(self, job: Job) -> Execution:
+    def run(self, job: SandboxJob) -> Execution:
         self._files |= {file.name: file for file in job.files}
         job.files = tuple(self._files.values())
         execution = remote.until_stopped(job, self._engine._submit)
@@ -188,7 +190,7 @@ class _Runner:
         self._files = {}
 
 
-async def _check_size(client: remote.Client, files: tuple[File, ...]) -> None:
+async def _check_size(client: remote.ServiceClient, files: tuple[File, ...]) -> None:
     """A server that cannot unpack the files says nothing, and runs the program on what it has of them."""
     size, limits = sum(len(file.data) for file in files), Limits()
     if size > limits.max_extract_size * 1024:
@@ -201,7 +203,7 @@ async def _check_size(client: remote.Client, files: tuple[File, ...]) -> None:
         )
 
 
-def _newest(language: str, offered: list[Language]) -> int:
+def _newest(language: str, offered: list[Judge0Language]) -> int:
     matching = [each for each in offered if each.name.partition(" (")[0].lower() == language]
     if not matching:
         names = ", ".join(sorted({each.name.partition(" (")[0] for each in offered}))
@@ -209,7 +211,7 @@ def _newest(language: str, offered: list[Language]) -> int:
     return max(matching, key=lambda each: [int(number) for number in re.findall(r"\d+", each.name)]).id
 
 
-def _source(language: str, job: Job, mark: str) -> str:
+def _source(language: str, job: SandboxJob, mark: str) -> str:
     """The program with its inputs. They share its first line, so that line numbers stay true."""
     if language == "python":
         # Run in a namespace of their own, since the program takes over __main__.
@@ -227,7 +229,7 @@ def _source(language: str, job: Job, mark: str) -> str:
 
 def _with_report(execution: Execution, line: bytes) -> Execution:
     with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
-        report = msgspec.json.decode(line, type=Report)
+        report = msgspec.json.decode(line, type=PythonReport)
         if all(map(is_relative, report.files)):
             files = tuple(File(name, data) for name, data in report.files.items())
             done, notes = report.done, workspace.note_left_out(report.left_out, "500 KB")

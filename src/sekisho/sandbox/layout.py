@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sekisho.sandbox import forkserver
 from sekisho.sandbox.child.plan import DEVICES, HOSTS, Step
-from sekisho.sandbox.policy import Policy
+from sekisho.sandbox.policy import SandboxPolicy
 
 # Not all of /usr and /etc: applications live in /usr/src, and secrets in /etc.
 SOFTWARE = ["bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "include"]
@@ -31,10 +31,10 @@ STREAMS = {
 }
 
 
-class Layout:
+class RootLayout:
     """`read` and `write` are real paths, none beneath another."""
 
-    def __init__(self, policy: Policy, programs: list[str], own: list[Path], pinned: list[Path]) -> None:
+    def __init__(self, policy: SandboxPolicy, programs: list[str], own: list[Path], pinned: list[Path]) -> None:
         names = software(policy.network) | _resolved([*programs, *map(str, policy.read + policy.aliases)])
         self.write = _outermost(map(str, (*own, *policy.writable)))
         self.read = [path for path in _outermost(names.values()) if not _within(path, self.write)]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from sekisho import forks
 from sekisho.concurrency import in_thread
-from sekisho.sandbox.job import TICK, BlockedProgram, Job, Runner, Stop, Stopped
+from sekisho.sandbox.job import TICK, BlockedProgram, SandboxJob, SessionRunner, Stopped, StopSignal
 from sekisho.sandbox.records import Execution, SandboxError
 from sekisho.transcript import File
 
@@ -22,14 +22,14 @@ NO_TOOLS = {"error": "Tools can be called only inside an agent."}
 class LiveSandbox:
     """`files` go in with the first program."""
 
-    def __init__(self, runner: Runner, files: tuple[File, ...]) -> None:
+    def __init__(self, runner: SessionRunner, files: tuple[File, ...]) -> None:
         self._runner, self._files = runner, files
         self._turn = threading.Lock()
-        self._stop: Stop | None = None
+        self._stop: StopSignal | None = None
         self._closed = self.used = False
         self._release = weakref.finalize(self, forks.in_this_process(runner.close))
 
-    def execute(self, job: Job) -> Execution:
+    def execute(self, job: SandboxJob) -> Execution:
         """Run a program that has no tools."""
         with self._taking_turn(job.stop):
             step = self._start(job)
@@ -37,28 +37,30 @@ class LiveSandbox:
                 step = step.answer(NO_TOOLS)
             return step
 
-    async def aexecute(self, job: Job) -> Execution:
+    async def aexecute(self, job: SandboxJob) -> Execution:
         return await _until_cancelled(job.stop, lambda: self.execute(job))
 
     # The rest is for a caller that has the sandbox to itself from `start` until the program ends or is paused.
 
-    async def start(self, job: Job) -> Execution | BlockedProgram:
+    async def start(self, job: SandboxJob) -> Execution | BlockedProgram:
         return await self._in_turn(job.stop, lambda: self._start(job))
 
-    async def answer(self, program: BlockedProgram, stop: Stop, reply: dict[str, Any]) -> Execution | BlockedProgram:
+    async def answer(
+        self, program: BlockedProgram, stop: StopSignal, reply: dict[str, Any]
+    ) -> Execution | BlockedProgram:
         return await self._in_turn(stop, lambda: program.answer(reply))
 
-    async def resume(self, program: BlockedProgram, stop: Stop) -> bool:
+    async def resume(self, program: BlockedProgram, stop: StopSignal) -> bool:
         return await self._in_turn(stop, program.resume)
 
-    async def pause(self, program: BlockedProgram, stop: Stop) -> None:
+    async def pause(self, program: BlockedProgram, stop: StopSignal) -> None:
         with contextlib.suppress(SandboxError):  # closing has ended the program
             await self._in_turn(stop, program.pause)
 
     async def kill(self) -> None:
         """Stop whatever is left of the last program. The variables go with it."""
         with contextlib.suppress(SandboxError):
-            await self._in_turn(Stop(), self._runner.reset)
+            await self._in_turn(StopSignal(), self._runner.reset)
 
     def close(self) -> None:
         self._closed = True
@@ -67,13 +69,13 @@ class LiveSandbox:
         with self._turn:
             self._release()
 
-    def _start(self, job: Job) -> Execution | BlockedProgram:
+    def _start(self, job: SandboxJob) -> Execution | BlockedProgram:
         job.files = (() if self.used else self._files) + job.files
         step = self._runner.run(job)
         self.used = True
         return step
 
-    async def _in_turn(self, stop: Stop, work: Callable[[], T]) -> T:
+    async def _in_turn(self, stop: StopSignal, work: Callable[[], T]) -> T:
         def take_turn() -> T:
             with self._taking_turn(stop):
                 return work()
@@ -85,7 +87,7 @@ class LiveSandbox:
             raise
 
     @contextlib.contextmanager
-    def _taking_turn(self, stop: Stop) -> Iterator[None]:
+    def _taking_turn(self, stop: StopSignal) -> Iterator[None]:
         while not self._turn.acquire(timeout=TICK):
             stop.check()
         try:
@@ -100,7 +102,7 @@ class LiveSandbox:
             self._turn.release()
 
 
-async def _until_cancelled(stop: Stop, work: Callable[[], T]) -> T:
+async def _until_cancelled(stop: StopSignal, work: Callable[[], T]) -> T:
     running = asyncio.ensure_future(in_thread(work))
     try:
         return await asyncio.shield(running)

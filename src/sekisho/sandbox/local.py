@@ -11,7 +11,7 @@ from sekisho.errors import SekishoError, require
 from sekisho.sandbox import forkserver, guards, layout, native, portable
 from sekisho.sandbox.engine import Engine
 from sekisho.sandbox.interpreter import Interpreter
-from sekisho.sandbox.job import Job, Runner
+from sekisho.sandbox.job import SandboxJob, SessionRunner
 from sekisho.sandbox.policy import Options, new_policy
 from sekisho.sandbox.records import Guard, SandboxError
 from sekisho.sandbox.repositories import Repositories
@@ -25,9 +25,9 @@ DENO_FLAGS = """
 """
 
 
-class Local(Engine):
+class LocalEngine(Engine):
     _returns_files = True
-    _abilities: forkserver.Abilities | None = None
+    _abilities: forkserver.HostAbilities | None = None
 
     def __init__(self, options: Options, tools: Iterable[Any] = ()) -> None:
         self._policy = policy = new_policy(options)
@@ -37,7 +37,7 @@ class Local(Engine):
         self._effect = "write" if policy.writable or policy.network else "workflow"
 
     @property
-    def _host(self) -> forkserver.Abilities:
+    def _host(self) -> forkserver.HostAbilities:
         # Not a cached_property, whose lock in Python 3.11 a fork could copy while the fork server starts.
         self._abilities = self._abilities or forkserver.abilities()
         return self._abilities
@@ -49,7 +49,7 @@ class Local(Engine):
     def _command(self, scratch: Path, root: Path) -> list[str]:
         return []
 
-    def _server(self, job: Job) -> forkserver.ForkServer:
+    def _server(self, job: SandboxJob) -> forkserver.ForkServer:
         return forkserver.PLAIN.get()
 
     def guards(self) -> list[Guard]:
@@ -63,15 +63,15 @@ class Local(Engine):
         folder = self._policy.workspace
         return super()._has_room_for(attachment) and not (folder and os.path.lexists(folder / attachment.name))
 
-    def _runner(self) -> Runner:
+    def _runner(self) -> SessionRunner:
         return LocalRunner(self._policy, self._start, self._returns_files)
 
-    def _start(self, scratch: Path, root: Path, job: Job) -> Interpreter:
+    def _start(self, scratch: Path, root: Path, job: SandboxJob) -> Interpreter:
         if obstacle := self._obstacle():
             raise SandboxError("No sandbox can be set up, so nothing was run: {}. {}".format(*obstacle))
         return self._interpreter(scratch, root, job)
 
-    def _interpreter(self, scratch: Path, root: Path, job: Job) -> Interpreter:
+    def _interpreter(self, scratch: Path, root: Path, job: SandboxJob) -> Interpreter:
         policy = self._policy
         profile = native.profile(self.language, policy, self._host)
         guarded = policy.writable if policy.protect_git and profile.namespaces else ()
@@ -81,7 +81,7 @@ class Local(Engine):
         return native.NativeInterpreter(self._server(job).fork(profile), plan, policy.output, repositories)
 
 
-class Python(Local):
+class Python(LocalEngine):
     """CPython, with the packages of this environment.
 
     Args:
@@ -119,16 +119,16 @@ class Python(Local):
     def guards(self) -> list[Guard]:
         return guards.portable(self._policy) if self._portable and not self._obstacle() else super().guards()
 
-    def _interpreter(self, scratch: Path, root: Path, job: Job) -> Interpreter:
+    def _interpreter(self, scratch: Path, root: Path, job: SandboxJob) -> Interpreter:
         if self._portable:
             return portable.PortableInterpreter(portable.plan(self._policy, scratch, root), self._policy)
         return super()._interpreter(scratch, root, job)
 
-    def _server(self, job: Job) -> forkserver.ForkServer:
+    def _server(self, job: SandboxJob) -> forkserver.ForkServer:
         return (forkserver.DATA if USES_DATA.search(job.code) else forkserver.PLAIN).get()
 
 
-class JavaScript(Local):
+class JavaScript(LocalEngine):
     """JavaScript on deno. It takes the same `tools` and `options` as `Python`."""
 
     language = "javascript"
@@ -169,7 +169,7 @@ def _deno_grant(kind: str, paths: list[Path]) -> str:
     return f"--allow-{kind}=" + ",".join(map(str, paths))
 
 
-class Shell(Local):
+class Shell(LocalEngine):
     """Bash, with the system's programs. It takes the same `options` as `Python`; `inputs` are exported variables."""
 
     language = "bash"

@@ -11,27 +11,36 @@ from pathlib import Path
 
 from sekisho.sandbox import forkserver
 from sekisho.sandbox.child.meters import fingerprint, unpinned
-from sekisho.sandbox.child.plan import FREEZE, KEEP, KILL, THAW, UNIX_SOCKETS, WAKE, Plan, Profile
-from sekisho.sandbox.interpreter import MAX_MESSAGE, Ended
-from sekisho.sandbox.layout import Layout
-from sekisho.sandbox.policy import Policy, within
-from sekisho.sandbox.records import Output
+from sekisho.sandbox.child.plan import FREEZE, KEEP, KILL, THAW, UNIX_SOCKETS, WAKE, ConfinementProfile, SandboxPlan
+from sekisho.sandbox.interpreter import MAX_MESSAGE, InterpreterEnded
+from sekisho.sandbox.layout import RootLayout
+from sekisho.sandbox.policy import SandboxPolicy, within
+from sekisho.sandbox.records import OutputBuffer
 from sekisho.sandbox.repositories import Repositories
 
 CHUNK, WAKE_EVERY = 1 << 16, 0.5
 
 
-def profile(language: str, policy: Policy, host: forkserver.Abilities) -> Profile:
+def profile(language: str, policy: SandboxPolicy, host: forkserver.HostAbilities) -> ConfinementProfile:
     namespaces = not host.no_namespaces
     # Without Landlock's help, a socket is out of reach only if nothing of the host's is in view.
     sealed = namespaces and not (policy.network or policy.read or policy.writable)
     fork = language == "bash" or (language == "python" and namespaces)
-    return Profile(language, host.landlock, namespaces, fork, policy.network, sealed or host.landlock >= UNIX_SOCKETS)
+    return ConfinementProfile(
+        language, host.landlock, namespaces, fork, policy.network, sealed or host.landlock >= UNIX_SOCKETS
+    )
 
 
-def plan(profile: Profile, command: list[str], policy: Policy, scratch: Path, root: Path, pinned: list[Path]) -> Plan:
-    layout = Layout(policy, command[:1], [root, scratch / "home"], pinned)
-    return Plan(
+def plan(
+    profile: ConfinementProfile,
+    command: list[str],
+    policy: SandboxPolicy,
+    scratch: Path,
+    root: Path,
+    pinned: list[Path],
+) -> SandboxPlan:
+    layout = RootLayout(policy, command[:1], [root, scratch / "home"], pinned)
+    return SandboxPlan(
         command=command,
         scratch=str(scratch),
         workspace=str(root),
@@ -46,7 +55,7 @@ def plan(profile: Profile, command: list[str], policy: Policy, scratch: Path, ro
     )
 
 
-def _environment(language: str, policy: Policy, home: Path, root: Path) -> dict[str, str]:
+def _environment(language: str, policy: SandboxPolicy, home: Path, root: Path) -> dict[str, str]:
     granted = policy.writable + policy.read
     reachable = [each for each in os.get_exec_path() if os.path.isabs(each) and within(Path(each), granted)]
     path = [*reachable, os.path.dirname(sys.executable), "/usr/local/bin", "/usr/bin", "/bin"]
@@ -61,8 +70,10 @@ def _environment(language: str, policy: Policy, home: Path, root: Path) -> dict[
 
 
 class NativeInterpreter:
-    def __init__(self, lines: forkserver.Lines, plan: Plan, output: int, repositories: Repositories) -> None:
-        self.stdout, self.stderr = Output(output), Output(output)
+    def __init__(
+        self, lines: forkserver.SandboxPipes, plan: SandboxPlan, output: int, repositories: Repositories
+    ) -> None:
+        self.stdout, self.stderr = OutputBuffer(output), OutputBuffer(output)
         self.audit = repositories.audit
         self._close, self._pins = lines.close, plan.pins
         self._leash, self._control, self._reports = lines.leash, lines.control, lines.reports
@@ -98,7 +109,7 @@ class NativeInterpreter:
         for pipe in ready.keys() & {self._stdout_pipe, self._stderr_pipe}:
             self._gather(pipe)
         if self._leash.fileno() in ready:
-            raise Ended(self._verdict())
+            raise InterpreterEnded(self._verdict())
         if self._outbox:
             self._flush()
         return self._message() if ready.get(self._reports, 0) & ~select.POLLOUT else None
@@ -112,10 +123,10 @@ class NativeInterpreter:
             # Either the worker is dying, which the warden is about to report, or the program closed the channel.
             verdict = select.poll()
             verdict.register(self._leash, select.POLLIN)
-            raise Ended(self._verdict() if verdict.poll(1000) else "garbage")
+            raise InterpreterEnded(self._verdict() if verdict.poll(1000) else "garbage")
         self._inbox += data
         if len(self._inbox) > MAX_MESSAGE:
-            raise Ended("garbage")
+            raise InterpreterEnded("garbage")
         if b"\n" not in data:
             return None
         line, self._inbox = bytes(self._inbox), bytearray()

@@ -48,7 +48,7 @@ DEFAULTS = Options(
 
 
 @dataclass(frozen=True)
-class Policy:
+class SandboxPolicy:
     """Checked options. Sizes are in bytes and paths are real; `aliases` are the other names they were given by."""
 
     timeout: float
@@ -71,7 +71,7 @@ class Policy:
         return (self.workspace, *self.write) if self.workspace else self.write
 
 
-def new_policy(given: Options) -> Policy:
+def new_policy(given: Options) -> SandboxPolicy:
     if unknown := given.keys() - DEFAULTS.keys():
         raise TypeError(f"There is no option {min(unknown)!r}. The options are: {', '.join(DEFAULTS)}.")
     options = DEFAULTS | given
@@ -82,7 +82,7 @@ def new_policy(given: Options) -> Policy:
         raise ValueError(f"The workspace {workspace[0]} is a file. Give a folder, or pass the file in files=.")
     read, write = _paths("read", options["read"]), _paths("write", options["write"])
     read_only = _paths("read_only", options["read_only"], *workspace)
-    policy = Policy(
+    policy = SandboxPolicy(
         timeout=positive("timeout", options["timeout"]),
         memory=int(positive("memory_mb", options["memory_mb"]) * 2**20),
         disk=int(positive("disk_mb", options["disk_mb"]) * 2**20),

@@ -10,25 +10,25 @@ from collections.abc import AsyncIterator, Callable, Hashable
 from dataclasses import dataclass, field
 
 from sekisho.concurrency import in_thread
-from sekisho.sandbox.job import TICK, BlockedProgram, Stop
+from sekisho.sandbox.job import TICK, BlockedProgram, StopSignal
 from sekisho.sandbox.live import LiveSandbox
 
 
 @dataclass
-class Progress:
+class ProgramProgress:
     """How far the program of one call has come."""
 
     key: str  # the call's idempotency key
     call_id: str
     code: str
-    stop: Stop
+    stop: StopSignal
     notes: tuple[str, ...]
     answered: list[bytes] = field(default_factory=list)  # its tool calls so far, as JSON, which no tool can change
     attempts: int = 0  # how often the transcript had entered the call, at its last pause
 
 
 @dataclass
-class Lease:
+class SessionLease:
     """One conversation's sandbox, and what has been done in it. One call has it at a time."""
 
     sandbox: LiveSandbox
@@ -37,7 +37,7 @@ class Lease:
     calls: set[str] = field(default_factory=set)
     keys: set[str] = field(default_factory=set)
     attached: int = 0
-    paused: tuple[Progress, BlockedProgram] | None = None
+    paused: tuple[ProgramProgress, BlockedProgram] | None = None
 
 
 def default_size() -> int:
@@ -46,15 +46,15 @@ def default_size() -> int:
     return min(200, max(limit // 10, 1)) if limit > 0 else 200
 
 
-class Pool:
+class SessionPool:
     def __init__(self, new_sandbox: Callable[[], LiveSandbox], size: int, idle_seconds: float) -> None:
         self._new_sandbox, self._size, self._idle_seconds = new_sandbox, size, idle_seconds
-        self._leases: dict[Hashable, Lease] = {}
+        self._leases: dict[Hashable, SessionLease] = {}
         self._lock = threading.Lock()
         self._sweeping = False
 
     @contextlib.asynccontextmanager
-    async def lease(self, key: Hashable) -> AsyncIterator[Lease]:
+    async def lease(self, key: Hashable) -> AsyncIterator[SessionLease]:
         while not (taken := self._take(key)):
             await asyncio.sleep(TICK)  # whoever is in the way may be on any event loop
         lease, evicted = taken
@@ -67,7 +67,7 @@ class Pool:
                 lease.busy = False
                 lease.idle_since = time.monotonic()
 
-    def _take(self, key: Hashable) -> tuple[Lease, Lease | None] | None:
+    def _take(self, key: Hashable) -> tuple[SessionLease, SessionLease | None] | None:
         """The key's lease and the one that had to make room for it, or None if it is busy or there is no room."""
         with self._lock:
             evicted = None
@@ -77,7 +77,7 @@ class Pool:
                         return None
                     unpaused = [each for each in idle if not self._leases[each].paused]
                     evicted = self._leases.pop(min(unpaused or idle, key=idle.__getitem__))
-                self._leases[key] = Lease(self._new_sandbox())
+                self._leases[key] = SessionLease(self._new_sandbox())
             if self._leases[key].busy:
                 return None
             self._leases[key].busy = True
@@ -106,7 +106,7 @@ class Pool:
             lease.sandbox.close()
 
 
-def _sweep(reference: "weakref.ref[Pool]") -> None:
+def _sweep(reference: "weakref.ref[SessionPool]") -> None:
     while (pool := reference()) and (wait := pool.reclaim()):
         del pool  # a tool that nobody holds can go, and its sessions with it
         time.sleep(wait)

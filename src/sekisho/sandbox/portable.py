@@ -17,10 +17,10 @@ from typing import IO, Any
 
 from sekisho import forks
 from sekisho.sandbox import forkserver
-from sekisho.sandbox.child.plan import EXITS, FREEZE, NAP_SECONDS, THAW, Plan
-from sekisho.sandbox.interpreter import MAX_MESSAGE, Ended
-from sekisho.sandbox.policy import Policy, within
-from sekisho.sandbox.records import Output, SandboxError
+from sekisho.sandbox.child.plan import EXITS, FREEZE, NAP_SECONDS, THAW, SandboxPlan
+from sekisho.sandbox.interpreter import MAX_MESSAGE, InterpreterEnded
+from sekisho.sandbox.policy import SandboxPolicy, within
+from sekisho.sandbox.records import OutputBuffer, SandboxError
 
 CHUNK = 1 << 16
 
@@ -34,16 +34,16 @@ def obstacle() -> tuple[str, str] | None:
     return "the portable tier is not installed", f"To get it, {install}"
 
 
-def plan(policy: Policy, scratch: Path, root: Path) -> Plan:
+def plan(policy: SandboxPolicy, scratch: Path, root: Path) -> SandboxPlan:
     read = [str(path) for path in policy.read if not within(path, policy.writable)]
     write = [str(path) for path in (root, scratch / "home", *policy.write)]
     env = {"HOME": "/tmp", "TMPDIR": "/tmp"} | policy.env
-    return Plan([], str(scratch), str(root), read, write, [], {}, env, policy.memory, policy.disk, 1)
+    return SandboxPlan([], str(scratch), str(root), read, write, [], {}, env, policy.memory, policy.disk, 1)
 
 
 class PortableInterpreter:
-    def __init__(self, plan: Plan, policy: Policy) -> None:
-        self.stdout, self.stderr = Output(policy.output), Output(policy.output)
+    def __init__(self, plan: SandboxPlan, policy: SandboxPolicy) -> None:
+        self.stdout, self.stderr = OutputBuffer(policy.output), OutputBuffer(policy.output)
         self._mark = secrets.token_hex(16).encode()
         # One reader hands a report over when the other has seen its mark, and neither runs ahead of the host.
         self._reports: queue.Queue[bytes | None] = queue.Queue(1)
@@ -92,7 +92,7 @@ class PortableInterpreter:
                 return report
         if (code := self._process.poll()) is None:
             return None
-        raise Ended(next((limit for limit, exit_code in EXITS.items() if exit_code == code), code))
+        raise InterpreterEnded(next((limit for limit, exit_code in EXITS.items() if exit_code == code), code))
 
     def alive(self) -> bool:
         return self._process.poll() is None

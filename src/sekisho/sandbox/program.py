@@ -10,11 +10,11 @@ from typing import Any
 
 import msgspec
 
-from sekisho.sandbox.interpreter import MAX_CALLS, Done, Ended, Interpreter, explain, next_message
-from sekisho.sandbox.job import Job, ToolCall
-from sekisho.sandbox.policy import Policy
-from sekisho.sandbox.records import Execution, Output, Status
-from sekisho.sandbox.workspace import Changes
+from sekisho.sandbox.interpreter import MAX_CALLS, Done, Interpreter, InterpreterEnded, explain, next_message
+from sekisho.sandbox.job import SandboxJob, ToolCall
+from sekisho.sandbox.policy import SandboxPolicy
+from sekisho.sandbox.records import Execution, OutputBuffer, Status
+from sekisho.sandbox.workspace import FileChanges
 
 UNWIND_SECONDS = 5
 LOST = "The sandbox was reset: its variables are gone, and its files remain."
@@ -25,7 +25,12 @@ class LocalProgram:
     call: ToolCall
 
     def __init__(
-        self, interpreter: Interpreter, job: Job, policy: Policy, changes: Changes, notes: tuple[str, ...]
+        self,
+        interpreter: Interpreter,
+        job: SandboxJob,
+        policy: SandboxPolicy,
+        changes: FileChanges,
+        notes: tuple[str, ...],
     ) -> None:
         self._interpreter, self._policy, self._changes, self._notes = interpreter, policy, changes, notes
         self._check, self._last = job.stop.check, job.last
@@ -34,13 +39,13 @@ class LocalProgram:
         self.loss_told = False
         self.audited = False  # and nothing was alive to change anything since
 
-    def start(self, job: Job) -> "Execution | LocalProgram":
+    def start(self, job: SandboxJob) -> "Execution | LocalProgram":
         return self.answer({"code": job.code, "inputs": job.inputs, "tools": job.tools})
 
     def answer(self, message: dict[str, Any]) -> "Execution | LocalProgram":
         try:
             report = self._exchange(message, self._check)
-        except Ended as ended:
+        except InterpreterEnded as ended:
             self._interpreter.kill()
             status, error = explain(ended.why, self._interpreter, self._policy)
             self._notes += () if self._last else (LOST,)
@@ -75,7 +80,7 @@ class LocalProgram:
         self._interpreter.kill()
         self._interpreter.audit()
 
-    def interrupt(self, successor: Job) -> tuple[str, ...]:
+    def interrupt(self, successor: SandboxJob) -> tuple[str, ...]:
         """Answer with an interruption, so that the interpreter is free again. A program that won't end is killed."""
         self._seconds_left = min(self._policy.timeout, UNWIND_SECONDS)
         try:
@@ -83,7 +88,7 @@ class LocalProgram:
                 pass
         except BaseException as error:
             self.kill()
-            if not isinstance(error, Ended):
+            if not isinstance(error, InterpreterEnded):
                 raise
             return ()
         self._take_output()
@@ -98,7 +103,7 @@ class LocalProgram:
         if isinstance(report, ToolCall):
             self._calls_left -= 1
             if self._calls_left < 0:
-                raise Ended("calls")
+                raise InterpreterEnded("calls")
         return report
 
     def _execution(self, status: Status, value: Any, error: str | None) -> Execution:
@@ -110,5 +115,5 @@ class LocalProgram:
     def _take_output(self) -> tuple[str, str]:
         interpreter, limit = self._interpreter, self._policy.output
         printed = interpreter.stdout.text(), interpreter.stderr.text()
-        interpreter.stdout, interpreter.stderr = Output(limit), Output(limit)
+        interpreter.stdout, interpreter.stderr = OutputBuffer(limit), OutputBuffer(limit)
         return printed

@@ -61,7 +61,7 @@ class Guard(Record, frozen=True):
     remedy: str = ""
 
 
-class Output:
+class OutputBuffer:
     """One stream of a program: its beginning and its end, in bounded memory however much passes through."""
 
     def __init__(self, limit: int) -> None:

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import msgspec
 
 from sekisho.concurrency import block_on
-from sekisho.sandbox.job import TICK, Job
-from sekisho.sandbox.records import Guard, Output, SandboxError
+from sekisho.sandbox.job import TICK, SandboxJob
+from sekisho.sandbox.records import Guard, OutputBuffer, SandboxError
 
 if TYPE_CHECKING:
     import aiohttp
@@ -22,7 +22,7 @@ MAX_ANSWER, MAX_OUTPUT = 96 << 20, 1 << 20
 ATTEMPTS, FIRST_PAUSE, REQUEST_SECONDS = 4, 0.25, 60
 
 
-class Refused(SandboxError):
+class ServiceRefusedError(SandboxError):
     """The service answered, with an error."""
 
     def __init__(self, message: str, status: int) -> None:
@@ -30,7 +30,7 @@ class Refused(SandboxError):
         self.status = status
 
 
-class Service:
+class RemoteService:
     def __init__(self, name: str, url: str | None, variable: str, access_hint: str) -> None:
         parts = urlsplit(url or "")
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or "@" in parts.netloc:
@@ -41,11 +41,11 @@ class Service:
         self.url = parts.geturl().rstrip("/")
 
     @contextlib.asynccontextmanager
-    async def connect(self, headers: dict[str, str], query: dict[str, str]) -> AsyncIterator["Client"]:
+    async def connect(self, headers: dict[str, str], query: dict[str, str]) -> AsyncIterator["ServiceClient"]:
         import aiohttp
 
         async with aiohttp.ClientSession(headers=headers, trust_env=True) as http:
-            yield Client(self, http, query, [value.removeprefix("Bearer ") for value in headers.values()])
+            yield ServiceClient(self, http, query, [value.removeprefix("Bearer ") for value in headers.values()])
 
     def guards(self, network: Guard) -> list[Guard]:
         return [
@@ -56,8 +56,10 @@ class Service:
         ]
 
 
-class Client:
-    def __init__(self, service: Service, http: "aiohttp.ClientSession", query: dict[str, str], keys: list[str]) -> None:
+class ServiceClient:
+    def __init__(
+        self, service: RemoteService, http: "aiohttp.ClientSession", query: dict[str, str], keys: list[str]
+    ) -> None:
         self._service, self._http, self._query, self._keys = service, http, query, keys
 
     async def read(self, kind: type[T], method: str, path: str, **options: Any) -> T:
@@ -105,10 +107,12 @@ class Client:
                     raise SandboxError(f"{self._service.name} answered with more than {MAX_ANSWER >> 20} MB.")
             return response.status, bytes(answer)
 
-    def _refusal(self, status: int, answer: bytes) -> Refused:
+    def _refusal(self, status: int, answer: bytes) -> ServiceRefusedError:
         said = self.redact(answer.decode(errors="replace"))[:500]
         hint = self._service.access_hint if status in (401, 403) else ""
-        return Refused(" ".join(filter(None, [f"{self._service.name} answered {status}.", said, hint])), status)
+        return ServiceRefusedError(
+            " ".join(filter(None, [f"{self._service.name} answered {status}.", said, hint])), status
+        )
 
     def redact(self, text: str) -> str:
         for key in self._keys:
@@ -116,7 +120,7 @@ class Client:
         return text
 
 
-def until_stopped(job: Job, work: Callable[[Job], Awaitable[T]]) -> T:
+def until_stopped(job: SandboxJob, work: Callable[[SandboxJob], Awaitable[T]]) -> T:
     async def watch() -> T:
         task = asyncio.ensure_future(work(job))
         try:
@@ -131,7 +135,7 @@ def until_stopped(job: Job, work: Callable[[Job], Awaitable[T]]) -> T:
 
 
 def capped(data: bytes) -> str:
-    output = Output(MAX_OUTPUT)
+    output = OutputBuffer(MAX_OUTPUT)
     output.add(data)
     return output.text()
 

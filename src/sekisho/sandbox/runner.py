@@ -8,9 +8,9 @@ from pathlib import Path
 
 from sekisho.sandbox import workspace
 from sekisho.sandbox.child.scratch import remove
-from sekisho.sandbox.interpreter import Ended, Interpreter, Ready, explain, next_message
-from sekisho.sandbox.job import BlockedProgram, Job
-from sekisho.sandbox.policy import Policy, within
+from sekisho.sandbox.interpreter import Interpreter, InterpreterEnded, Ready, explain, next_message
+from sekisho.sandbox.job import BlockedProgram, SandboxJob
+from sekisho.sandbox.policy import SandboxPolicy, within
 from sekisho.sandbox.program import LocalProgram
 from sekisho.sandbox.records import Execution, SandboxError
 
@@ -19,13 +19,15 @@ LOST_EARLIER = "The sandbox was reset before this ran: earlier variables are gon
 
 
 class LocalRunner:
-    def __init__(self, policy: Policy, start: Callable[[Path, Path, Job], Interpreter], returns_files: bool) -> None:
+    def __init__(
+        self, policy: SandboxPolicy, start: Callable[[Path, Path, SandboxJob], Interpreter], returns_files: bool
+    ) -> None:
         self._policy, self._start, self._returns_files = policy, start, returns_files
         self._scratch: Path | None = None
         self._interpreter: Interpreter | None = None
         self._program: LocalProgram | None = None  # the latest
 
-    def run(self, job: Job) -> Execution | BlockedProgram:
+    def run(self, job: SandboxJob) -> Execution | BlockedProgram:
         scratch = self._scratch = self._scratch or _new_scratch(self._policy)
         root = self._policy.workspace or scratch / "work"
         for path in self._policy.writable + self._policy.read + self._policy.read_only:
@@ -34,7 +36,7 @@ class LocalRunner:
         earlier = self._program
         notes = earlier.interrupt(job) if earlier and earlier.resume() else ()
         workspace.put(root, job.files)
-        changes = workspace.Changes(root if self._returns_files else None)
+        changes = workspace.FileChanges(root if self._returns_files else None)
         interpreter = self._interpreter
         if not (interpreter and interpreter.alive()):
             notes = (LOST_EARLIER,) if earlier and not earlier.loss_told else ()
@@ -42,7 +44,7 @@ class LocalRunner:
         self._program = LocalProgram(interpreter, job, self._policy, changes, notes)
         return self._program.start(job)
 
-    def _replace(self, scratch: Path, root: Path, job: Job) -> Interpreter:
+    def _replace(self, scratch: Path, root: Path, job: SandboxJob) -> Interpreter:
         if old := self._interpreter:
             old.kill()
             old.audit()
@@ -53,7 +55,7 @@ class LocalRunner:
             next_message(new, job.stop.check, time.monotonic() + START_SECONDS, Ready)
         except BaseException as error:
             new.kill()
-            if not isinstance(error, Ended):
+            if not isinstance(error, InterpreterEnded):
                 raise
             reason = new.stderr.text().strip() or explain(error.why, new, self._policy)[1]
             raise SandboxError(f"The sandbox could not be set up, so nothing was run. {reason}") from None
@@ -75,7 +77,7 @@ class LocalRunner:
             remove(str(scratch))
 
 
-def _new_scratch(policy: Policy) -> Path:
+def _new_scratch(policy: SandboxPolicy) -> Path:
     # Never where a program can reach it, or one session could rearrange another's.
     parents = (Path(each).resolve() for each in (tempfile.gettempdir(), "/var/tmp", "/tmp") if os.path.isdir(each))
     if not (parent := next((each for each in parents if not within(each, policy.writable + policy.read)), None)):

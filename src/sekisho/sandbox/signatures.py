@@ -25,7 +25,7 @@ def describe(language: str, functions: Mapping[str, Tool]) -> str:
     python = language == "python"
     lines = [f"The code can call these functions, which {'raise' if python else 'throw'} ToolError on failure:"]
     for name, tool in functions.items():
-        types = _Types(tool.schema, python)
+        types = _TypeWriter(tool.schema, python)
         required, properties = tool.schema.get("required", ()), tool.schema.get("properties", {})
         parameters = ", ".join(
             types.parameter(key, schema, optional=key not in required) for key, schema in properties.items()
@@ -44,11 +44,11 @@ def _has(schema: Any, key: str) -> bool:
 def _returns(tool: Tool, python: bool) -> str:
     with contextlib.suppress(pydantic.PydanticUserError):  # a type that has no schema goes undescribed
         if schema := pydantic.TypeAdapter(tool.returns).json_schema(mode="serialization"):
-            return f"{' ->' if python else ':'} {_Types(schema, python).name(schema)}"
+            return f"{' ->' if python else ':'} {_TypeWriter(schema, python).name(schema)}"
     return ""
 
 
-class _Types:
+class _TypeWriter:
     def __init__(self, root: dict[str, Any], python: bool) -> None:
         self._definitions = root.get("$defs", {})
         self._python = python

@@ -16,8 +16,8 @@ import pydantic_core
 
 from sekisho.errors import DefinitionError, ToolError
 from sekisho.forks import PerProcess
-from sekisho.sandbox.job import BlockedProgram, Job, ToolCall, new_job
-from sekisho.sandbox.pool import Lease, Pool, Progress
+from sekisho.sandbox.job import BlockedProgram, SandboxJob, ToolCall, new_job
+from sekisho.sandbox.pool import ProgramProgress, SessionLease, SessionPool
 from sekisho.sandbox.records import Execution
 from sekisho.sandbox.runner import LOST_EARLIER
 from sekisho.sandbox.signatures import describe
@@ -35,7 +35,7 @@ class CodeTool:
         name: str | None,
         language: str,
         tools: Sequence[Any],
-        pool: PerProcess[Pool],
+        pool: PerProcess[SessionPool],
         keeps_variables: bool,
         has_room_for: Callable[[File], bool],
     ) -> None:
@@ -69,12 +69,12 @@ class CodeTool:
         return execution.replace(notes=(*progress.notes, *notes))
 
     async def _start(
-        self, ctx: Context, lease: Lease, job: Job, current: str, previous: str
-    ) -> tuple[Progress, Execution | BlockedProgram]:
+        self, ctx: Context, lease: SessionLease, job: SandboxJob, current: str, previous: str
+    ) -> tuple[ProgramProgress, Execution | BlockedProgram]:
         # Reclaimed, or the host restarted, or another worker served the thread meanwhile.
         missed = self._keeps_variables and previous and previous not in lease.calls
         notes = (NEW_SANDBOX,) if missed else ()
-        progress = Progress(ctx.idempotency_key, current, job.code, job.stop, notes)
+        progress = ProgramProgress(ctx.idempotency_key, current, job.code, job.stop, notes)
         if current and any(entry.parent == current for entry in ctx.transcript):
             progress.notes += (FROM_THE_TOP,)
         paused, lease.paused = lease.paused, None
@@ -90,7 +90,9 @@ class CodeTool:
         lease.attached = len(attached)
         return progress, step
 
-    async def _serve(self, ctx: Context, lease: Lease, progress: Progress, program: BlockedProgram) -> Execution:
+    async def _serve(
+        self, ctx: Context, lease: SessionLease, progress: ProgramProgress, program: BlockedProgram
+    ) -> Execution:
         """Answer a program's tool calls until it ends."""
         began = len(ctx.transcript)
         try:
@@ -114,7 +116,7 @@ class CodeTool:
             raise
 
 
-async def _resume(ctx: Context, lease: Lease, job: Job) -> tuple[Progress, BlockedProgram] | None:
+async def _resume(ctx: Context, lease: SessionLease, job: SandboxJob) -> tuple[ProgramProgress, BlockedProgram] | None:
     """This call's program, if it is still where it paused."""
     if not lease.paused:
         return None

@@ -46,7 +46,7 @@ def _snapshot(root: Path) -> Snapshot:
     return found
 
 
-class Changes:
+class FileChanges:
     """What one program does to the files in `root`. For None, nothing is looked at."""
 
     def __init__(self, root: Path | None) -> None:

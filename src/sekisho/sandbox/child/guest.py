@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 
-class Sleeper:
+class SleepingSelector:
     """A selector for a loop that has only timers."""
 
     def select(self, timeout: float | None) -> list[Any]:
@@ -24,7 +24,7 @@ class Sleeper:
 class TimerLoop(asyncio.BaseEventLoop):
     """The usual loop needs a socket pair, which WebAssembly lacks."""
 
-    _selector = Sleeper()
+    _selector = SleepingSelector()
 
     def _process_events(self, events: list[Any]) -> None:
         pass
@@ -33,7 +33,7 @@ class TimerLoop(asyncio.BaseEventLoop):
         pass
 
 
-class Channel:
+class MailChannel:
     def __init__(self, mark: str, nap: float) -> None:
         self._mark, self._nap = mark, nap
         self.sent = 0
@@ -72,7 +72,7 @@ async def serve(
     _freshen()
     cell = types.ModuleType("_sekisho_cell")
     exec(compile(cell_source, "<sekisho>", "exec"), vars(cell))
-    channel, eryx_main = Channel(mark, nap), sys.modules["__main__"]
+    channel, eryx_main = MailChannel(mark, nap), sys.modules["__main__"]
     notebook = cell.Notebook(channel.ask)
     main, sys.modules["__main__"] = sys.modules["__main__"], eryx_main
     outcome = {"type": "ready"}

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable
 
 from .kernel import syscall
-from .plan import SIGNALS, TRUNCATION, UNIX_SOCKETS, Profile
+from .plan import SIGNALS, TRUNCATION, UNIX_SOCKETS, ConfinementProfile
 
 EXECUTE, WRITE_FILE, READ_FILE, READ_DIR = 1 << 0, 1 << 1, 1 << 2, 1 << 3
 MAKE_CHAR, MAKE_BLOCK = 1 << 6, 1 << 11
@@ -24,7 +24,7 @@ def abi() -> int:
     return syscall("landlock_create_ruleset", None, 0, 1)
 
 
-def restrict(profile: Profile, read: Iterable[str], write: Iterable[str]) -> None:
+def restrict(profile: ConfinementProfile, read: Iterable[str], write: Iterable[str]) -> None:
     handled = sum(rights for since, rights in RIGHTS_BY_ABI.items() if profile.landlock >= since)
     scoped = SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS if profile.landlock >= SIGNALS else 0
     attributes = struct.pack("QQQ", handled, 0, scoped)

@@ -68,7 +68,7 @@ def _size(status: os.stat_result) -> int:
     return status.st_blocks * 512 if hasattr(status, "st_blocks") else status.st_size
 
 
-class Disk:
+class DiskMeter:
     """What was written since the start. The folders are walked only once their file system has lost enough room."""
 
     def __init__(self, paths: list[str], limit: int) -> None:

@@ -7,7 +7,7 @@ import socket
 import struct
 
 from .kernel import bare_fork, syscall, write
-from .plan import Plan
+from .plan import SandboxPlan
 
 NEWNS, NEWUTS, NEWIPC, NEWUSER, NEWPID, NEWNET = 0x20000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
 MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC, MS_PRIVATE = 2, 4, 8, 0x1000, 0x4000, 0x40000
@@ -40,7 +40,7 @@ def isolate(network: bool) -> None:
             fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
 
 
-def enter(plan: Plan) -> None:
+def enter(plan: SandboxPlan) -> None:
     _begin_root()
     for folder in TEMPORARY:
         _mount_tmpfs(ROOT + folder, min(plan.memory, plan.disk))

@@ -24,7 +24,7 @@ NAP_SECONDS = 0.25
 EXITS = {"disk": 86, "memory": 87}
 
 
-class Profile(NamedTuple):
+class ConfinementProfile(NamedTuple):
     """The shape of the confinement. It holds no user data, so the fork server may see it."""
 
     language: str
@@ -35,7 +35,7 @@ class Profile(NamedTuple):
     unix_sockets: bool
 
 
-class Plan(NamedTuple):
+class SandboxPlan(NamedTuple):
     """The particulars, which go straight to the warden and the worker."""
 
     command: list[str]

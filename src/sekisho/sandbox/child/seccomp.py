@@ -14,7 +14,7 @@ import struct
 import termios
 
 from .kernel import MFD_CLOEXEC, PR_SET_SECCOMP, libseccomp, number, prctl, syscall
-from .plan import SIGNALS, TRUNCATION, Profile
+from .plan import SIGNALS, TRUNCATION, ConfinementProfile
 
 ALWAYS = """
     read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 close close_range lseek dup dup2 dup3
@@ -53,21 +53,21 @@ CLONE_THREAD, CLONE_NAMESPACES = 0x00010000, 0x7E020000
 F_SETOWN_EX, FIOSETOWN, SIOCSPGRP = 15, 0x8901, 0x8902
 
 
-class Match(ctypes.Structure):
+class ArgumentMatch(ctypes.Structure):
     _fields_ = (("index", ctypes.c_uint), ("op", ctypes.c_int), ("mask", ctypes.c_uint64), ("value", ctypes.c_uint64))
 
 
-def argument(index: int, value: int, mask: int = INT) -> Match:
-    return Match(index, MASKED_EQUAL, mask, value)
+def argument(index: int, value: int, mask: int = INT) -> ArgumentMatch:
+    return ArgumentMatch(index, MASKED_EQUAL, mask, value)
 
 
-class Filter:
+class SeccompFilter:
     def __init__(self, default: int) -> None:
         libseccomp().seccomp_init.restype = ctypes.c_void_p
         self._context = ctypes.c_void_p(libseccomp().seccomp_init(ctypes.c_uint32(default)))
 
-    def add(self, action: int, names: str, *matches: Match) -> None:
-        array = (Match * len(matches))(*matches)
+    def add(self, action: int, names: str, *matches: ArgumentMatch) -> None:
+        array = (ArgumentMatch * len(matches))(*matches)
         for name in names.split():
             if (call := number(name)) >= 0:  # ARM lacks the older calls
                 _check(
@@ -88,9 +88,9 @@ def _check(result: int) -> None:
 
 
 @functools.cache
-def allowlist(profile: Profile) -> bytes:
+def allowlist(profile: ConfinementProfile) -> bytes:
     """Compiling takes milliseconds, so the fork server does it once for each profile."""
-    rules = Filter(ERRNO | errno.ENOSYS)
+    rules = SeccompFilter(ERRNO | errno.ENOSYS)
     rules.add(ALLOW, ALWAYS + SIGNALLING)
     _processes(rules, profile)
     _files(rules, profile)
@@ -98,7 +98,7 @@ def allowlist(profile: Profile) -> bytes:
     return rules.compile()
 
 
-def _processes(rules: Filter, profile: Profile) -> None:
+def _processes(rules: SeccompFilter, profile: ConfinementProfile) -> None:
     if profile.fork:
         rules.add(ALLOW, "fork vfork")
         rules.add(ALLOW, "clone", argument(0, 0, CLONE_NAMESPACES))
@@ -113,7 +113,7 @@ def _processes(rules: Filter, profile: Profile) -> None:
     rules.add(ALLOW, "setpriority", argument(0, os.PRIO_PROCESS), argument(1, 0))
 
 
-def _files(rules: Filter, profile: Profile) -> None:
+def _files(rules: SeccompFilter, profile: ConfinementProfile) -> None:
     # Pretending keeps git, cp and tar working, which all give up when chmod fails.
     rules.add(ALLOW if profile.namespaces else PRETEND, METADATA)
     rules.add(ERRNO | errno.EOPNOTSUPP, "fallocate")  # it could fill a disk between two looks of the warden
@@ -127,7 +127,7 @@ def _files(rules: Filter, profile: Profile) -> None:
             rules.add(ALLOW, name, argument(flags, os.O_TRUNC | mode, os.O_TRUNC | os.O_ACCMODE))
 
 
-def _sockets(rules: Filter, profile: Profile) -> None:
+def _sockets(rules: SeccompFilter, profile: ConfinementProfile) -> None:
     online = profile.network or profile.namespaces  # a network namespace holds only its own loopback
     for family, allowed in (socket.AF_UNIX, profile.unix_sockets), (socket.AF_INET, online), (socket.AF_INET6, online):
         rules.add(ALLOW if allowed else REFUSE, "socket", argument(0, family))
@@ -137,15 +137,15 @@ def _sockets(rules: Filter, profile: Profile) -> None:
 
 
 @functools.cache
-def denylist(profile: Profile) -> bytes:
+def denylist(profile: ConfinementProfile) -> bytes:
     """Exceptions to calls that the allowlist admits whole. It names this process, so the worker compiles it."""
-    rules = Filter(ALLOW)
+    rules = SeccompFilter(ALLOW)
     set_flags, set_attributes = 0x40086602, 0x401C5820  # chattr, which works on a file that is open for reading
     for request in termios.TIOCSTI, set_flags, set_attributes:
         rules.add(REFUSE, "ioctl", argument(1, request))
     if profile.landlock < SIGNALS:
         not_equal = 1
-        rules.add(REFUSE, SIGNALLING, Match(0, not_equal, os.getpid(), 0))
+        rules.add(REFUSE, SIGNALLING, ArgumentMatch(0, not_equal, os.getpid(), 0))
         for name, request in (
             ("fcntl", fcntl.F_SETOWN),
             ("fcntl", F_SETOWN_EX),
@@ -156,7 +156,7 @@ def denylist(profile: Profile) -> bytes:
     return rules.compile()
 
 
-def restrict(profile: Profile) -> None:
+def restrict(profile: ConfinementProfile) -> None:
     for program in [allowlist(profile)] if profile.namespaces else [denylist(profile), allowlist(profile)]:
         instructions = ctypes.create_string_buffer(program)
         prctl(PR_SET_SECCOMP, 2, struct.pack("HP", len(program) // 8, ctypes.addressof(instructions)))

@@ -16,7 +16,7 @@ from typing import Any
 
 from . import landlock, namespaces, seccomp, warden
 from .kernel import PR_SET_CHILD_SUBREAPER, bare_fork, libseccomp, number, prctl
-from .plan import Profile
+from .plan import ConfinementProfile
 
 DATA_LIBRARIES = """
     numpy numpy.random pandas pandas.io.formats.format pandas.io.formats.string pandas.io.formats.csvs
@@ -44,7 +44,7 @@ def main(descriptor: str, flavour: str, *user_site: str) -> None:
         request, descriptors, _, _ = socket.recv_fds(host, 1024, 5)
         if not request:
             os._exit(0)
-        profile = Profile(*json.loads(request))
+        profile = ConfinementProfile(*json.loads(request))
         try:
             seccomp.allowlist(profile)
             if bare_fork() == 0:
@@ -56,7 +56,7 @@ def main(descriptor: str, flavour: str, *user_site: str) -> None:
             os.close(each)
 
 
-def _become_warden(profile: Profile, descriptors: list[int]) -> None:
+def _become_warden(profile: ConfinementProfile, descriptors: list[int]) -> None:
     leash, stdout, stderr, *control = descriptors
     try:
         for pipe, stream in (stdout, 1), (stderr, 2):

@@ -10,14 +10,14 @@ import time
 
 from . import meters, namespaces, worker
 from .kernel import PR_SET_CHILD_SUBREAPER, prctl, syscall
-from .plan import FREEZE, KEEP, THAW, WAKE, Plan, Profile
+from .plan import FREEZE, KEEP, THAW, WAKE, ConfinementProfile, SandboxPlan
 from .scratch import remove
 
 ALERT_MS, IDLE_MS = 20, 1000
 ALERT_FOR = 1.5
 
 
-def main(profile: Profile, leash: socket.socket, control: list[int]) -> None:
+def main(profile: ConfinementProfile, leash: socket.socket, control: list[int]) -> None:
     if profile.namespaces:
         namespaces.become_init()
     prctl(PR_SET_CHILD_SUBREAPER, 1)
@@ -29,8 +29,8 @@ def main(profile: Profile, leash: socket.socket, control: list[int]) -> None:
         os.close(descriptor)
     try:
         size = int.from_bytes(leash.recv(4, socket.MSG_WAITALL))
-        plan = Plan(*json.loads(leash.recv(size, socket.MSG_WAITALL)))
-        verdict = watch(pid, plan, meters.Disk(plan.write, plan.disk), leash)
+        plan = SandboxPlan(*json.loads(leash.recv(size, socket.MSG_WAITALL)))
+        verdict = watch(pid, plan, meters.DiskMeter(plan.write, plan.disk), leash)
     finally:
         kill_all()
     heard = b""
@@ -44,7 +44,7 @@ def main(profile: Profile, leash: socket.socket, control: list[int]) -> None:
     os._exit(0)
 
 
-def watch(pid: int, plan: Plan, disk: meters.Disk, leash: socket.socket) -> str | int:
+def watch(pid: int, plan: SandboxPlan, disk: meters.DiskMeter, leash: socket.socket) -> str | int:
     """Wait for the end. Returns the name of the limit that was passed, or the worker's exit code."""
     events = select.poll()
     events.register(leash, select.POLLIN)

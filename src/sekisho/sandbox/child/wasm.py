@@ -15,7 +15,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from . import meters
-from .plan import EXITS, FREEZE, NAP_SECONDS, THAW, Plan
+from .plan import EXITS, FREEZE, NAP_SECONDS, THAW, SandboxPlan
 from .scratch import remove
 
 # What eryx itself may use. It keeps all that is printed through its own streams, which a guest can still reach.
@@ -59,11 +59,11 @@ def main(*user_site: str) -> None:
     for folder in user_site:
         site.addsitedir(folder)
     mark, network, fields = json.loads(sys.stdin.buffer.readline())
-    plan = Plan(*fields)
+    plan = SandboxPlan(*fields)
     mailbox = Mailbox(Path(plan.scratch, mark))
     threading.Thread(target=_listen, args=[plan, mailbox], daemon=True).start()
     sandbox = _sandbox(plan, network, mailbox)
-    threading.Thread(target=_watch, args=[plan, meters.Disk(plan.write, plan.disk), mailbox], daemon=True).start()
+    threading.Thread(target=_watch, args=[plan, meters.DiskMeter(plan.write, plan.disk), mailbox], daemon=True).start()
     here = Path(__file__).parent
     cell, guest = ((here / name).read_text("utf-8") for name in ("cell.py", "guest.py"))
     settings = cell, mark, NAP_SECONDS, _inside(plan.workspace), plan.env
@@ -74,7 +74,7 @@ def main(*user_site: str) -> None:
     os._exit(1)
 
 
-def _sandbox(plan: Plan, network: bool, mailbox: Mailbox) -> Any:
+def _sandbox(plan: SandboxPlan, network: bool, mailbox: Mailbox) -> Any:
     eryx = importlib.import_module("eryx")
     limits = eryx.ResourceLimits.unlimited()  # the host keeps the time
     limits.max_memory_bytes = min(plan.memory + (32 << 20), 1 << 32)  # the interpreter's own image comes on top
@@ -94,7 +94,7 @@ def _inside(path: str) -> str:
     return ("/" + drive.strip(":\\") if drive else "") + PurePath(path[len(drive) :]).as_posix()
 
 
-def _listen(plan: Plan, mailbox: Mailbox) -> None:
+def _listen(plan: SandboxPlan, mailbox: Mailbox) -> None:
     for line in sys.stdin.buffer:
         if (word := line.rstrip()) in (FREEZE, THAW):
             mailbox.freeze(word == FREEZE)
@@ -104,7 +104,7 @@ def _listen(plan: Plan, mailbox: Mailbox) -> None:
     os._exit(0)
 
 
-def _watch(plan: Plan, disk: meters.Disk, mailbox: Mailbox) -> None:
+def _watch(plan: SandboxPlan, disk: meters.DiskMeter, mailbox: Mailbox) -> None:
     while True:
         if disk.exceeded([os.getpid()]):
             os._exit(EXITS["disk"])

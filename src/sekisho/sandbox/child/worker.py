@@ -9,16 +9,16 @@ from typing import NoReturn
 from . import landlock, meters, namespaces, python, seccomp, shell
 from .channel import Channel
 from .kernel import PR_SET_PDEATHSIG, drop_capabilities, prctl, write
-from .plan import DEVICES, HOSTS, Plan, Profile
+from .plan import DEVICES, HOSTS, ConfinementProfile, SandboxPlan
 
 THREADS_PER_PROCESS = 16
 OPEN_FILES = 1024
 
 
-def main(profile: Profile, control: list[int]) -> NoReturn:
+def main(profile: ConfinementProfile, control: list[int]) -> NoReturn:
     prepare(profile)
     channel = Channel(socket.socket(fileno=control[0]))
-    plan = Plan(*channel.receive())
+    plan = SandboxPlan(*channel.receive())
     confine(profile, plan)
     os.chdir(plan.workspace)
     os.environ.clear()
@@ -38,7 +38,7 @@ def main(profile: Profile, control: list[int]) -> NoReturn:
     os._exit(0)
 
 
-def prepare(profile: Profile) -> None:
+def prepare(profile: ConfinementProfile) -> None:
     """All that needs no plan, and so can be done before anyone is waiting."""
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     os.setsid()
@@ -49,7 +49,7 @@ def prepare(profile: Profile) -> None:
         seccomp.denylist(profile)
 
 
-def confine(profile: Profile, plan: Plan) -> None:
+def confine(profile: ConfinementProfile, plan: SandboxPlan) -> None:
     limit(profile, plan)
     if profile.namespaces:
         namespaces.enter(plan)
@@ -61,7 +61,7 @@ def confine(profile: Profile, plan: Plan) -> None:
     seccomp.restrict(profile)
 
 
-def limit(profile: Profile, plan: Plan) -> None:
+def limit(profile: ConfinementProfile, plan: SandboxPlan) -> None:
     tasks = plan.processes * THREADS_PER_PROCESS
     if not profile.namespaces:  # then the kernel counts all of the user's tasks, so leave room for the others
         with open("/proc/loadavg", "rb") as load:
