@@ -272,9 +272,10 @@ def test_one_that_was_displaced_never_runs_again_over_half_changed_variables():
     assert "NameError" in told and "variables are gone" in told and shop.paid == [1]
 
 
-async def test_cancelling_during_a_tool_call_still_kills_it(workspace):
+@pytest.mark.parametrize("code", ["pay(77)", "pay(1)\nwhile True: pass"])
+async def test_cancelling_kills_it_in_a_tool_call_or_between_them(workspace, code):
     shop = Shop(workspace=workspace)
-    running = asyncio.ensure_future(shop.agent.arun("pay(77)"))
+    running = asyncio.ensure_future(shop.agent.arun(code))
     await asyncio.to_thread(eventually, lambda: shop.paid)
     running.cancel()
     with contextlib.suppress(asyncio.CancelledError):

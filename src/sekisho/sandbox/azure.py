@@ -113,7 +113,7 @@ class _AzureRunner:
         self._identifier = ""
         self._stamp = ""
 
-    async def _connect(self) -> "contextlib.AbstractAsyncContextManager[remote.Client]":
+    async def _connect(self) -> "contextlib.AbstractAsyncContextManager[remote.ServiceClient]":
         headers = {"Authorization": f"Bearer {await self._engine._bearer()}"}
         self._identifier = self._identifier or secrets.token_hex(24)  # whoever knows it can enter the session
         return self._engine._service.connect(headers, {"api-version": API_VERSION, "identifier": self._identifier})

@@ -38,7 +38,13 @@ class LiveSandbox:
             return step
 
     async def aexecute(self, job: SandboxJob) -> Execution:
-        return await _until_cancelled(job.stop, lambda: self.execute(job))
+        running = asyncio.ensure_future(in_thread(self.execute, job))
+        try:
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:
+            job.stop.set()
+            await asyncio.gather(running, return_exceptions=True)  # so that the program is dead by now
+            raise
 
     # The rest is for a caller that has the sandbox to itself from `start` until the program ends or is paused.
 
@@ -81,9 +87,10 @@ class LiveSandbox:
                 return work()
 
         try:
-            return await _until_cancelled(stop, take_turn)
+            return await in_thread(take_turn)
         except asyncio.CancelledError:
-            await self.kill()  # it may have reached a tool call just before it could notice
+            stop.set()
+            await self.kill()  # which waits for its turn, so the program is dead by the end
             raise
 
     @contextlib.contextmanager
@@ -94,19 +101,10 @@ class LiveSandbox:
             self._stop = stop
             if self._closed:
                 raise Stopped
+            stop.check()
             yield
         except Stopped:
             raise SandboxError(CLOSED) from None
         finally:
             self._stop = None
             self._turn.release()
-
-
-async def _until_cancelled(stop: StopSignal, work: Callable[[], T]) -> T:
-    running = asyncio.ensure_future(in_thread(work))
-    try:
-        return await asyncio.shield(running)
-    except asyncio.CancelledError:
-        stop.set()
-        await asyncio.gather(running, return_exceptions=True)  # so that the program is dead by now
-        raise
