@@ -1,6 +1,7 @@
 """Sekisho: a runtime for LLM agents in which the model decides and code enforces."""
 
 from sekisho.agent import Agent
+from sekisho.answers import Answer, Approve, Reject, RunAgain, TookEffect
 from sekisho.assistant import ThreadId
 from sekisho.errors import BusyError, DefinitionError, JournalError, SekishoError, ToolError, UncertainError
 from sekisho.harness.budget import Budget
@@ -11,6 +12,8 @@ from sekisho.transcript import Call, File, Pending, Usage
 
 __all__ = [
     "Agent",
+    "Answer",
+    "Approve",
     "Budget",
     "BusyError",
     "Call",
@@ -22,9 +25,12 @@ __all__ = [
     "JournalError",
     "NotDoneError",
     "Pending",
+    "Reject",
     "Result",
+    "RunAgain",
     "SekishoError",
     "ThreadId",
+    "TookEffect",
     "Tool",
     "ToolError",
     "UncertainError",

@@ -3,25 +3,28 @@
 import asyncio
 import functools
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 from typing_extensions import TypeForm, TypeVar
 
 from sekisho import assistant, subagent
+from sekisho.answers import Answers
 from sekisho.concurrency import block_on, events_of
 from sekisho.context.view import Policy
 from sekisho.errors import DefinitionError
-from sekisho.harness.budget import Account, Budget, shared
-from sekisho.harness.frame import Setup
+from sekisho.harness.budget import Budget, shared
 from sekisho.harness.hooks import Harness
-from sekisho.harness.output import output_for
-from sekisho.harness.run import Approver, Observer
 from sekisho.journal import Journal, open_journal
+from sekisho.loop.loop import run_to_result
 from sekisho.models import Model, resolve
 from sekisho.result import Result
-from sekisho.runner import Runner
+from sekisho.run.account import Account
+from sekisho.run.config import AgentConfig, Approver, Observer
+from sekisho.run.lifecycle import Lifecycle, NewRun, resume
+from sekisho.run.output import output_for
+from sekisho.run.run import Listener
 from sekisho.tools.contract import Terms, Tool, ToolLike, to_tool
 from sekisho.transcript import Delta, Entry, File, Usage
 
@@ -43,7 +46,7 @@ class Agent:
         output: The type of answers, where a run names none.
         state: A pydantic model, dataclass or TypedDict class for the state. Left out, it is a dict of JSON data.
         first_tool: A tool that runs before any other in every run.
-        approver: Decides on approvals in place: True, False, or None to pause after all.
+        approver: Answers each `Pending` in place, as `resume` would, or returns None to pause after all.
         observers: Functions that are told each run id and entry as it is added. They must be quick.
         retries: How often in a row a reply can be sent back, for its form or by a verifier.
         hook_timeout: Seconds that a guard or hook may take.
@@ -89,24 +92,24 @@ class Agent:
             "name": name,
         }
         output_for(output)
-        self._runner = Runner(_setup(**self._given), self.journal, output)
+        self._lifecycle = Lifecycle(_config(**self._given), self.journal, output)
 
     @property
     def name(self) -> str:
-        return self._runner.setup.name
+        return self._lifecycle.config.name
 
     @property
     def model(self) -> Model:
-        return self._runner.setup.model
+        return self._lifecycle.config.model
 
     @property
     def instructions(self) -> str:
-        return self._runner.setup.instructions
+        return self._lifecycle.config.instructions
 
     @property
     def tools(self) -> Sequence[Tool]:
         """Its own tools, then those that its harness and policies bring."""
-        return tuple(self._runner.setup.tools.values())
+        return tuple(self._lifecycle.config.tools.values())
 
     @property
     def harness(self) -> Sequence[Harness]:
@@ -118,7 +121,7 @@ class Agent:
 
     @property
     def budget(self) -> Budget:
-        return self._runner.setup.budget
+        return self._lifecycle.config.budget
 
     @property
     def journal(self) -> Journal:
@@ -159,7 +162,7 @@ class Agent:
         output: TypeForm[T] | None = None,
         files: Sequence[File] = (),
     ) -> Result[T]:
-        return await self._runner.start(prompt, state=state, thread=thread, run_id=run_id, output=output, files=files)
+        return await self._run(NewRun(prompt, state, thread, run_id, output, files))
 
     def stream(
         self,
@@ -172,38 +175,32 @@ class Agent:
         files: Sequence[File] = (),
     ) -> AsyncIterator[Event]:
         """Run, yielding each entry and each `Delta` of text, and last the `Result`. Closing it cancels the run."""
-        return events_of(
-            lambda listener: self._runner.start(
-                prompt, state=state, thread=thread, run_id=run_id, output=output, files=files, listener=listener
-            )
-        )
+        return events_of(functools.partial(self._run, NewRun(prompt, state, thread, run_id, output, files)))
 
-    def resume(
-        self, run_id: str, decisions: Mapping[str, bool] | None = None, *, output: TypeForm[T] | None = None
-    ) -> Result[T]:
+    def resume(self, run_id: str, decisions: Answers | None = None, *, output: TypeForm[T] | None = None) -> Result[T]:
         """Go on with a run that paused, failed, crashed or was cancelled. For one that is over, give its result.
 
-        `decisions` is by call id. For an approval, True lets the call run. For an uncertain write, True says that it
-        took effect, and False that it did not, so that it runs again.
+        `decisions` has an answer, such as `Approve()`, under the `id` of each `Pending` that it answers. Sending one
+        again changes nothing. A boolean under a call's id answers whatever that call is asking, unless it asks a role.
         """
         return block_on(self.aresume(run_id, decisions, output=output))
 
     async def aresume(
-        self, run_id: str, decisions: Mapping[str, bool] | None = None, *, output: TypeForm[T] | None = None
+        self, run_id: str, decisions: Answers | None = None, *, output: TypeForm[T] | None = None
     ) -> Result[T]:
-        return await self._runner.resume(run_id, decisions or {}, output)
+        return await self._resume(run_id, decisions, output)
 
     def stream_resume(
-        self, run_id: str, decisions: Mapping[str, bool] | None = None, *, output: Any = None
+        self, run_id: str, decisions: Answers | None = None, *, output: Any = None
     ) -> AsyncIterator[Event]:
-        return events_of(lambda listener: self._runner.resume(run_id, decisions or {}, output, listener))
+        return events_of(functools.partial(self._resume, run_id, decisions, output))
 
     def fork(self, run_id: str, *, step: int) -> str:
         """Copy a run as it stood before its `step`-th request, into a new thread. Resume the id that this returns."""
         return block_on(self.afork(run_id, step=step))
 
     async def afork(self, run_id: str, *, step: int) -> str:
-        return await self._runner.fork(run_id, step)
+        return await self._lifecycle.fork(run_id, step)
 
     def map(
         self,
@@ -236,14 +233,14 @@ class Agent:
         if concurrency < 1 or isinstance(prompts, str):
             raise DefinitionError("map takes a list of prompts, and a concurrency of 1 or more.")
         account = Account(shared(budget) if budget else replace(self.budget, steps=None), None, Usage())
-        account.check_prices(self._runner.setup.models())
+        account.check_prices(self._lifecycle.config.models())
         waiting = enumerate(prompts)
         outcomes: dict[int, Result[T] | Exception] = {}
 
         async def work() -> None:
             for index, prompt in waiting:
                 try:
-                    outcomes[index] = await self._runner.start(prompt, state=state, output=output, account=account)
+                    outcomes[index] = await self._run(NewRun(prompt, state, output=output), account=account)
                 except Exception as error:
                     outcomes[index] = error
                 if on_result:
@@ -271,22 +268,33 @@ class Agent:
         """
         if state not in ("shared", "private"):
             raise DefinitionError(f'Tool {name}: state must be "shared" or "private".')
-        setup = replace(self._runner.setup, name=name or self.name)
-        output = self._runner.output if output is None else output
-        return subagent.delegate(setup, setup.name, summary, input, output, state == "shared", terms)
+        config = replace(self._lifecycle.config, name=name or self.name)
+        output = self._lifecycle.output if output is None else output
+        return subagent.delegate(config, config.name, summary, input, output, state == "shared", terms)
 
     def quarantine(self, source: ToolLike, *, name: str, summary: str, output: Any, **terms: Unpack[Terms]) -> Tool:
         """A tool that has this agent answer a `question` about what `source` returns, without labelling its caller.
 
         The agent must have no tools, and `output` must be made of booleans, numbers and enums.
         """
-        return subagent.quarantine(self._runner.setup, to_tool(source), name, summary, output, terms)
+        return subagent.quarantine(self._lifecycle.config, to_tool(source), name, summary, output, terms)
 
     def implement(self, protocol: TypeForm[T], *, state: Any = None, thread: str | None = None) -> T:
         """An object whose methods this agent answers. Docstrings are the prompts, and return types the outputs."""
         if not isinstance(protocol, type):
             raise DefinitionError(f"implement takes a Protocol class, not {protocol!r}.")
         return assistant.implement(protocol, functools.partial(self.arun, state=state), thread)  # type: ignore[no-any-return]
+
+    async def _run(self, new: NewRun, listener: Listener | None = None, account: Account | None = None) -> Result[Any]:
+        async with self._lifecycle.start(new, listener, account) as scope:
+            return await run_to_result(scope)
+
+    async def _resume(
+        self, run_id: str, answers: Answers | None, output: Any, listener: Listener | None = None
+    ) -> Result[Any]:
+        async with self._lifecycle.hold(run_id, output, listener) as scope:
+            resume(scope, answers)
+            return await run_to_result(scope)
 
 
 def _listed(parts: Any) -> list[Any]:
@@ -307,7 +315,7 @@ def _check_parts(harness: list[Any], policies: list[Any], state: Any) -> None:
         raise DefinitionError("Agent(state=...) takes a class. Give the values to run(state=...).")
 
 
-def _setup(*, tools: list[Tool], harness: list[Harness], context: list[Any], **given: Any) -> Setup:
+def _config(*, tools: list[Tool], harness: list[Harness], context: list[Any], **given: Any) -> AgentConfig:
     first = given["first_tool"]
     brought = [each for part in (*harness, *context) for each in getattr(part, "tools", ())]
     by_name: dict[str, Tool] = {}
@@ -316,7 +324,7 @@ def _setup(*, tools: list[Tool], harness: list[Harness], context: list[Any], **g
             raise DefinitionError(f"Two tools are named {each.name}. Rename one with .replace(name=...).")
     if isinstance(first, str) and first not in by_name:
         raise DefinitionError(f"first_tool is {first}, but the agent has no such tool.")
-    return Setup(
+    return AgentConfig(
         tools=by_name,
         harness=(*harness, *(each for each in context if isinstance(each, Harness))),
         policies=context,

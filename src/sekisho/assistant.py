@@ -10,8 +10,8 @@ from typing import Annotated, Any, TypeAlias
 
 from sekisho.concurrency import block_on
 from sekisho.errors import DefinitionError
-from sekisho.harness.output import output_for
 from sekisho.result import Result
+from sekisho.run.output import output_for
 from sekisho.subagent import as_text
 from sekisho.transcript import File
 

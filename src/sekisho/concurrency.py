@@ -7,9 +7,8 @@ import contextvars
 import inspect
 import queue
 import threading
-import time
 import types
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -131,32 +130,6 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         return await function(*args, **kwargs)
     value = await in_thread(function, *args, **kwargs)
     return await value if inspect.isawaitable(value) else value
-
-
-async def within(seconds: float, coroutine: Coroutine[Any, Any, T]) -> T:
-    """Await under `asyncio.timeout`, set only at the first wait: most rules never wait, and cost less than it."""
-    began = time.monotonic()
-    try:
-        awaited = coroutine.send(None)
-    except StopIteration as ended:
-        return ended.value  # type: ignore[no-any-return]
-    async with asyncio.timeout(seconds - (time.monotonic() - began)):
-        return await _rest_of(coroutine, awaited)
-
-
-@types.coroutine
-def _rest_of(coroutine: Coroutine[Any, Any, T], awaited: Any) -> Generator[Any, None, T]:
-    """What `await` does, for a coroutine that has already begun."""
-    try:
-        while True:
-            try:
-                yield awaited
-            except BaseException as error:
-                awaited = coroutine.throw(error)
-            else:
-                awaited = coroutine.send(None)
-    except StopIteration as ended:
-        return ended.value  # type: ignore[no-any-return]
 
 
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:

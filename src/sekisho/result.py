@@ -42,6 +42,6 @@ class NotDoneError(SekishoError):
     """An answer was asked of a run that has none."""
 
     def __init__(self, result: Result[Any]) -> None:
-        remedy = " Decide on result.pending, and call agent.resume." if result.status == "paused" else ""
+        remedy = " Answer result.pending with agent.resume." if result.status == "paused" else ""
         super().__init__(f"Run {result.run_id} is {result.status}, so it has no output. {result.reason}{remedy}")
         self.result = result

@@ -6,59 +6,72 @@ from typing import Any
 
 import pydantic_core
 
-from sekisho import loop
 from sekisho.context.view import inside
 from sekisho.errors import DefinitionError, ToolError
-from sekisho.harness.frame import Frame, Setup
-from sekisho.harness.output import output_for
-from sekisho.harness.run import Paused
-from sekisho.runner import OVER
+from sekisho.loop.loop import drive
+from sekisho.models.errors import OUTAGES
+from sekisho.run import lifecycle
+from sekisho.run.config import AgentConfig
+from sekisho.run.output import output_for
+from sekisho.run.run import Halted, Paused
+from sekisho.run.scope import AgentScope
 from sekisho.tools.arguments import Parameter, TypedArguments
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Terms, Tool
 from sekisho.tools.signature import Callback
-from sekisho.transcript import Resumed
+from sekisho.transcript import Finished, Resumed
 
 MAX_DEPTH = 8
 
 
-def delegate(setup: Setup, name: str, summary: str, input_: Any, output: Any, shares_state: bool, terms: Terms) -> Tool:
+def delegate(
+    config: AgentConfig, name: str, summary: str, input_: Any, output: Any, shares_state: bool, terms: Terms
+) -> Tool:
     answer = output_for(output)
 
     async def run(task: Any, ctx: Context) -> Any:
-        caller = inside(ctx).site
-        if caller.frame.depth >= MAX_DEPTH:
+        caller = inside(ctx).caller
+        if caller.scope.depth >= MAX_DEPTH:
             raise ToolError(f"Sub-agents can be nested {MAX_DEPTH} deep. Do this part yourself.")
-        frame = Frame(caller.frame.run, setup, answer, caller=caller, shares_state=shares_state)
-        finished = frame.conversation.finished
-        if finished and finished.status in OVER:
-            frame.answer = answer.load(finished.output) if finished.status == "done" else None
-        else:
-            if frame.conversation.started:
-                frame.add(Resumed())
-            else:
-                inherited = {} if shares_state else frame.ledger.conversations[caller.frame.state_scope].state
-                loop.begin(frame, as_text(task), (), inherited)
-            finished = await loop.drive(frame)
-        caller.frame.check()
+        scope = AgentScope(caller.scope.run, config, answer, caller=caller, shares_state=shares_state)
+        finished = await _see_through(scope, task)
+        caller.scope.check()
         if finished.status == "paused":
             raise Paused
         if finished.status != "done":
             raise ToolError(f"{name} did not finish. {finished.reason}")
-        return frame.answer
+        return answer.load(finished.output) if scope.answer is None else scope.answer
 
     about = "What to do. Include all that is needed, since the agent sees nothing else."
     arguments = TypedArguments(name, [Parameter("task", input_, description=about)])
-    only_reads = all(tool.effect == "read" for tool in setup.tools.values())
+    only_reads = all(tool.effect == "read" for tool in config.tools.values())
     chosen: Terms = {"effect": "read" if only_reads else "workflow", **terms}
-    return Tool(name, summary, arguments, Callback(run, context="ctx"), output or str, _subagent=setup, **chosen)
+    return Tool(name, summary, arguments, Callback(run, context="ctx"), output or str, _subagent=config, **chosen)
 
 
-def quarantine(setup: Setup, source: Tool, name: str, summary: str, output: Any, terms: Terms) -> Tool:
+async def _see_through(scope: AgentScope, task: Any) -> Finished:
+    side = scope.conversation
+    if side.finished and lifecycle.is_over(scope):
+        return side.finished
+    if side.started:
+        scope.add(Resumed())
+    else:
+        assert scope.above
+        has_own_state = scope.state_id == scope.id
+        copied = scope.ledger.conversations[scope.above.state_id].state if has_own_state else {}
+        lifecycle.begin(scope, as_text(task), (), copied)
+    try:
+        return await drive(scope)
+    except OUTAGES as outage:  # It will pass. So the whole run stops here, and can be resumed with no work lost.
+        scope.run.failure = scope.run.failure or outage
+        raise Halted from None
+
+
+def quarantine(config: AgentConfig, source: Tool, name: str, summary: str, output: Any, terms: Terms) -> Tool:
     """The content goes from `source` to a reader that can do nothing, and only a closed answer comes back."""
     spec = output_for(output).spec
-    if setup.tools:
-        raise DefinitionError(f"Tool {name}: a quarantined agent can have no tools, and {setup.name} has some.")
+    if config.tools:
+        raise DefinitionError(f"Tool {name}: a quarantined agent can have no tools, and {config.name} has some.")
     if spec is None or any(_open_ends(spec.schema)):
         raise DefinitionError(
             f"Tool {name}: output= must be made of booleans, numbers and enums, in objects with fixed fields or lists "
@@ -66,7 +79,7 @@ def quarantine(setup: Setup, source: Tool, name: str, summary: str, output: Any,
         )
     if "question" in source.schema.get("properties", {}):
         raise DefinitionError(f"Tool {name}: {source.name} already has a parameter named question. Rename that one.")
-    reader = delegate(setup, f"{name[:57]}_reader", summary, str, output, False, {})
+    reader = delegate(config, f"{name[:57]}_reader", summary, str, output, False, {})
 
     async def read(ctx: Context, question: str, **args: Any) -> Any:
         try:
@@ -85,7 +98,7 @@ def quarantine(setup: Setup, source: Tool, name: str, summary: str, output: Any,
     }
     chosen: Terms = {"effect": "read" if source.effect == "read" else "workflow", **terms}
     made = Tool.from_schema(name=name, summary=summary, schema=schema, handler=read, **chosen)
-    return replace(made, returns=output, _quarantined=True, _subagent=setup)
+    return replace(made, returns=output, _quarantined=True, _subagent=config)
 
 
 def as_text(value: Any) -> str:

@@ -23,8 +23,10 @@ __all__ = [
     "Failed",
     "Feedback",
     "Finished",
+    "Labelled",
     "Message",
     "OutputSpec",
+    "Prepared",
     "Reply",
     "Requested",
     "Resumed",
@@ -38,11 +40,16 @@ __all__ = [
     "ToolSpec",
     "User",
     "Verdict",
+    "Withdrawn",
 ]
 
 Effect = Literal["read", "write", "workflow"]
 Label = Literal["untrusted", "private"]
+QuestionKind = Literal["approval", "uncertain", "input"]
+ResultStatus = Literal["ok", "withheld", "error", "denied", "cancelled", "uncertain"]
+ResultCause = Literal["", "invalid", "refused", "timeout", "undone", "confirmed", "abandoned"]
 Status = Literal["done", "terminated", "paused", "exhausted"]
+FinishCause = Literal["", "rule", "model", "budget", "time", "stuck", "new_prompt", "client", "fork"]
 Stop = Literal["done", "length", "refusal", "filtered", "malformed", "paused", "error"]
 ToolChoice = Literal["auto", "required", "none"]
 
@@ -142,11 +149,18 @@ class Call(Record, frozen=True):
 
 
 class Pending(Record, frozen=True):
-    """A call that waits for a decision: may it run (`approval`), or did it take effect (`uncertain`)?"""
+    """A question about a call: may it run (`approval`), did it take effect (`uncertain`), or what value does it need?
+
+    Answer it by its `id`, which is new each time that anything is asked. `role` says who must answer, where a rule
+    named someone. `schema` is the JSON Schema of the value that a question of the kind `input` asks for.
+    """
 
     call: Call
     reason: str
-    kind: Literal["approval", "uncertain"]
+    kind: QuestionKind
+    id: str = ""
+    role: str = ""
+    schema: dict[str, Any] | None = None
 
 
 class ToolSpec(Record, frozen=True):
@@ -209,7 +223,7 @@ class Reply(Entry, frozen=True):
 
 
 class ToolResult(Entry, frozen=True):
-    """The one result of a call. The model sees `text` and the images among `files`.
+    """The one result of a call. The model sees `text`, then `remark`, and the images among `files`.
 
     | status | meaning |
     |---|---|
@@ -222,12 +236,14 @@ class ToolResult(Entry, frozen=True):
 
     `whole` is the text before the size cap cut it, `is_json` says that the text is the returned value as JSON, and
     `value` is that value where the text is only a rendering of it. `filtered` says that a hook replaced the value.
+    `cause` says why the runtime wrote the text, where the tool did not. `remark` is what the runtime adds, such as the
+    writes that happened inside a call that failed.
     """
 
     call_id: str
     text: str
     name: str = ""
-    status: Literal["ok", "withheld", "error", "denied", "cancelled", "uncertain"] = "ok"
+    status: ResultStatus = "ok"
     files: tuple[File, ...] = ()
     labels: tuple[Label, ...] = ()
     evaluation: str = ""
@@ -235,19 +251,25 @@ class ToolResult(Entry, frozen=True):
     is_json: bool = False
     value: Any = None
     filtered: bool = False
+    cause: ResultCause = ""
+    remark: str = ""
 
 
 Message = System | User | Feedback | Reply | ToolResult
 
 
 class Started(Entry, frozen=True):
-    """A run begins or, under a `parent`, a sub-agent does. `state` is laid over what the thread holds."""
+    """A run begins or, under a `parent`, a sub-agent does. `state` is laid over what the thread holds.
+
+    `format` is that of the journal in the version of Sekisho that began it.
+    """
 
     run_id: str
     agent: str
     state: dict[str, Any] = {}
     state_type: str = ""
     output: OutputSpec | None = None
+    format: int = 1
 
 
 def begins_run(entry: Entry) -> TypeGuard[Started]:
@@ -261,6 +283,12 @@ def run_starts(entries: Iterable[Entry]) -> dict[int, Started]:
 
 class Resumed(Entry, frozen=True):
     """A run goes on after a pause, a cancellation or a crash."""
+
+
+class Prepared(Entry, frozen=True):
+    """A step has passed `before_prompt` or the view policies. The `disabled` tools are off until that step is over."""
+
+    disabled: tuple[str, ...] = ()
 
 
 class Requested(Entry, frozen=True):
@@ -292,27 +320,58 @@ class Failed(Entry, frozen=True):
 
 
 class Verdict(Entry, frozen=True):
-    """A call or an answer was held or refused, by the rules that `by` names."""
+    """A call or an answer was held or refused, by the rules that `by` names.
 
-    kind: Literal["approval", "uncertain", "deny", "terminate"]
+    A verdict that holds a call is a question, with the `id`, `role` and `schema` of its `Pending`. Where its `reason`
+    is put together from several, `reasons` has those that the rules gave.
+    """
+
+    kind: Literal["approval", "uncertain", "input", "deny", "terminate"]
     reason: str
     by: tuple[str, ...] = ()
     call: Call | None = None
+    id: str = ""
+    role: str = ""
+    reasons: tuple[str, ...] = ()
+    schema: dict[str, Any] | None = None
 
 
 class Decision(Entry, frozen=True):
-    """The answer to a pending call: it is approved or, if it was uncertain, it took effect."""
+    """The answer that `by` gave to the question with the id `question`.
+
+    `answer` is true if the call is approved, took effect, or got its input. `reason` is that of a rejection, `args` are
+    the arguments that an approval changed, and `value` is an input, or the result of a write that took effect.
+    """
 
     call_id: str
     answer: bool
+    question: str = ""
+    by: str = ""
+    reason: str = ""
+    args: dict[str, Any] = {}
+    value: Any = None
+
+
+class Withdrawn(Entry, frozen=True):
+    """A question needs no answer any more, because the rules now ask something else, or nothing."""
+
+    call_id: str
+    question: str
 
 
 class Called(Entry, frozen=True):
-    """A call passed `guards` and is about to start, with these arguments. For a write, this is durable first."""
+    """A call passed `guards` and is about to start, with these arguments. For a write, this is durable first.
+
+    `labels` are those of its contract. No label comes out of a `quarantined` call. A call that `shares_files` can read
+    what other such calls left in a sandbox or a workspace.
+    """
 
     call: Call
     effect: Effect
     guards: tuple[str, ...] = ()
+    labels: tuple[Label, ...] = ()
+    quarantined: bool = False
+    shares_files: bool = False
 
 
 class Suspended(Entry, frozen=True):
@@ -322,24 +381,39 @@ class Suspended(Entry, frozen=True):
 
 
 class StateChange(Entry, frozen=True):
-    """A change to the state of the agent under `parent`, made by the call or hook that `by` names."""
+    """A change to the state of the agent under `parent`, made by the call or hook that `by` names.
+
+    `labels` are those of all that was read to make it.
+    """
 
     changes: dict[str, Any]
     removed: tuple[str, ...] = ()
     by: str = ""
+    labels: tuple[Label, ...] = ()
+
+
+class Labelled(Entry, frozen=True):
+    """The call or agent under `parent` has read labelled content that did not come as a result, such as state."""
+
+    labels: tuple[Label, ...]
 
 
 class Disabled(Entry, frozen=True):
-    """A tool is off for the rest of the run."""
+    """A tool is off for the rest of the run, for every agent in it. The call that switched it off may still finish."""
 
     name: str
+    call_id: str = ""
 
 
 class Revised(Entry, frozen=True):
-    """From here on, models see other text for the message at this position of the thread's transcript."""
+    """From here on, models see other text for the message at this position of the thread's transcript.
+
+    `filtered` says that a provider's content filter refused the message.
+    """
 
     position: int
     text: str
+    filtered: bool = False
 
 
 class Summary(Entry, frozen=True):
@@ -350,25 +424,32 @@ class Summary(Entry, frozen=True):
 
 
 class Finished(Entry, frozen=True):
-    """A run or sub-agent stops. One that is paused, cancelled or failed can be resumed."""
+    """A run or sub-agent stops. One that is paused, cancelled or failed can be resumed.
+
+    `reason` is for people, and `cause` says the same for code.
+    """
 
     status: Literal["done", "terminated", "paused", "exhausted", "cancelled", "failed"]
     reason: str = ""
     output: Any = None
     pending: tuple[Pending, ...] = ()
+    cause: FinishCause = ""
 
 
 AnyEntry = (
     Message
     | Started
     | Resumed
+    | Prepared
     | Requested
     | Failed
     | Verdict
     | Decision
+    | Withdrawn
     | Called
     | Suspended
     | StateChange
+    | Labelled
     | Disabled
     | Revised
     | Summary

@@ -145,7 +145,7 @@ def test_a_write_needs_the_owners_id_from_the_customer_not_from_a_lookup(db, pro
     ],
 )
 def test_a_write_to_something_that_does_not_exist_is_denied_with_the_cause(db, unknown, told):
-    (result,), _ = serve(db, unknown)
+    (result,), _ = serve(db, unknown, prompt=f"My id is {unknown.args.get('user_id')}.")
     assert (result.status, result.text.count(told)) == ("denied", 1)
     assert db == sample()
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from sekisho import Agent, Budget, Call, Content, Context, File, Harness, JournalError, Usage, tool
+from sekisho import Agent, Approve, Budget, Call, Content, Context, File, Harness, JournalError, Usage, tool
 from sekisho.context import Summarize
 from sekisho.journal import codec, open_journal, schema
 from sekisho.models import ContextLengthError, UnavailableError
@@ -68,7 +68,20 @@ def browse(ctx: Context) -> Content:
     return Content("Bowls. " * 100, (File("bowl.png", b"\x89PNG"),))
 
 
+@tool(effect="read", untrusted=True)
+def guest_book(ctx: Context) -> str:
+    """Read the guest book."""
+    ctx.state["visitor"] = "A stranger."
+    return "A stranger was here."
+
+
 class Manners(Harness):
+    reason = "May it look?"
+
+    def before_tool(self, call, ctx):
+        if call.name == "browse":
+            ctx.require_approval(self.reason, role="keeper")
+
     def before_prompt(self, prompt, ctx):
         return f"{prompt} Please."
 
@@ -77,6 +90,7 @@ class Manners(Harness):
 
 
 def greet(view, ctx):
+    ctx.state.get("visitor")
     return view.replace(messages=(System("Welcome."), *view.messages))
 
 
@@ -85,6 +99,7 @@ def write_a_long_story(journal):
     usage = Usage(1, 120, 30, 100, 10, 20, 0.001)
     thought = Reply(calls=(call("browse"),), reasoning="Look first.", usage=usage, provider="any", raw=[{"signed": 1}])
     model = ScriptedModel(
+        call("ask_book", question="Any guests?"),
         thought,
         UnavailableError("Down."),
         [call("browse"), Call("broken", "clerk", malformed="{")],
@@ -95,11 +110,20 @@ def write_a_long_story(journal):
         repeat=True,
     )
     agent = shop(journal, [])
-    changes = {"tools": [*agent.tools, browse], "harness": [Manners()], "budget": Budget(tokens=100_000)}
+    reader = Agent(ScriptedModel('{"value": true}')).quarantine(
+        guest_book, name="ask_book", summary="Ask.", output=bool
+    )
+    changes = {
+        "tools": [*agent.tools, browse, reader],
+        "harness": [manners := Manners()],
+        "budget": Budget(tokens=100_000),
+    }
     agent = agent.replace(model=model, instructions="Keep shop.", context=[greet], **changes)
+    agent.run("A bowl.", thread="story", run_id="done", state={"visitor": 1}, files=[File("wish.png", b"\x89PNG")])
+    manners.reason = "May it look at everything?"
     with contextlib.suppress(UnavailableError):
-        agent.run("A bowl.", thread="story", run_id="done", state={"visitor": 1}, files=[File("wish.png", b"\x89PNG")])
-    agent.resume("done", {agent.resume("done").pending[0].call.id: True})
+        agent.resume("done", {agent.resume("done").pending[0].id: Approve(by="keeper")})
+    agent.resume("done", {agent.resume("done").pending[0].id: Approve()})
     summarize = Summarize(tokens=50, model=ScriptedModel("A bowl was sold.", repeat=True))
     with contextlib.suppress(ContextLengthError):
         agent.replace(context=[summarize]).run("Thanks.", thread="story", run_id="failed")

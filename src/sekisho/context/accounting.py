@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from sekisho.harness import sizes
-from sekisho.harness.ledger import Ledger
 from sekisho.models.base import Request
+from sekisho.run import sizes
+from sekisho.run.ledger import Ledger
 from sekisho.transcript import Entry, Record, Reply, Requested, ToolResult
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sekisho.context.view import View, inside
-from sekisho.harness.frame import Frame
-from sekisho.harness.offer import offered
+from sekisho.gate.offer import offered
+from sekisho.run.scope import AgentScope
 from sekisho.text import clip
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Tool, tool
@@ -34,16 +34,16 @@ class ToolSearch:
         self.tools = (tool(self.search_tools, effect="read", usage=usage),)
 
     def __call__(self, view: View, ctx: Context) -> View:
-        frame = inside(ctx).site.frame
+        scope = inside(ctx).scope
         if view.tool_choice == "required" and len(view.tools) == 1:
             return view
         found: dict[str, None] = {}
-        for message in reversed(frame.conversation.messages):
+        for message in reversed(scope.conversation.messages):
             if len(found) >= self._keep:
                 break
             if type(message) is ToolResult and message.name == "search_tools" and message.status == "ok":
                 found |= dict.fromkeys(line.partition(":")[0] for line in message.text.splitlines())
-        shown = self._standing(frame) | set(list(found)[: self._keep])
+        shown = self._standing(scope) | set(list(found)[: self._keep])
         return view.replace(tools=[each for each in view.tools if each.name in shown])
 
     async def search_tools(self, query: str, ctx: Context) -> str:
@@ -52,14 +52,14 @@ class ToolSearch:
         Args:
             query: A few words on the action and its object.
         """
-        frame = inside(ctx).site.frame
-        standing = self._standing(frame)
-        hits = _index(tuple(each for each in offered(frame) if each.name not in standing)).search(query)
+        scope = inside(ctx).scope
+        standing = self._standing(scope)
+        hits = _index(tuple(each for each in offered(scope) if each.name not in standing)).search(query)
         lines = [f"{each.name}: {clip(each.summary.splitlines()[0], 200)}" for each in hits[: self._results]]
         return "\n".join(lines) or "No tool matches. Try other words."
 
-    def _standing(self, frame: Frame) -> set[str]:
-        parts = (*frame.setup.policies, *frame.setup.harness)
+    def _standing(self, scope: AgentScope) -> set[str]:
+        parts = (*scope.config.policies, *scope.config.harness)
         return self._always | {each.name for part in parts for each in getattr(part, "tools", ())}
 
 

@@ -44,7 +44,7 @@ class Plan(Harness):
         self.tools = (tool(self.update_plan, effect="read"),)
 
     def __call__(self, view: View, ctx: Context) -> View:
-        side = inside(ctx).site.frame.conversation
+        side = inside(ctx).scope.conversation
         turn = side.messages[side.turn_start :]
         view = view.replace(messages=masked(view.messages, _last_update(view.messages), "[Folded into the notes.]"))
         view = view.with_note(_describe(_plan(ctx)))
@@ -97,18 +97,18 @@ class Plan(Harness):
             plan[kind] = [note for note in dict.fromkeys([*plan[kind], *added]) if note not in forget]
         if sum(len(plan[kind]) for kind in _NOTES) + sum(task["status"] == "open" for task in tasks) > MAX_ITEMS:
             raise ToolError(f"A plan holds {MAX_ITEMS} notes and open tasks. Merge some, and forget the old ones.")
-        inside(ctx).state_as(None)[_key(ctx)] = plan
+        inside(ctx).state_as(None, [_key(ctx)])[_key(ctx)] = plan
         return "Updated."
 
 
 def _key(ctx: Context) -> str:
     """A sub-agent that shares its parent's state still has a plan of its own."""
-    frame = inside(ctx).site.frame
-    return "plan" if frame.scope == frame.state_scope else f"plan:{frame.scope}"
+    scope = inside(ctx).scope
+    return "plan" if scope.id == scope.state_id else f"plan:{scope.id}"
 
 
 def _plan(ctx: Context) -> dict[str, Any]:
-    return inside(ctx).state_as(None).get(_key(ctx)) or {kind: [] for kind in ("tasks", *_NOTES)}
+    return inside(ctx).state_as(None, [_key(ctx)]).get(_key(ctx)) or {kind: [] for kind in ("tasks", *_NOTES)}
 
 
 def _is_work(message: Message) -> bool:

@@ -8,36 +8,38 @@ from sekisho.context.summary import with_summary
 from sekisho.context.view import View
 from sekisho.context.window import fit
 from sekisho.errors import DefinitionError
-from sekisho.harness.frame import Frame
-from sekisho.harness.offer import first_tool_due, offered
-from sekisho.harness.rules import RuleContext, Ruling
-from sekisho.harness.run import Halted, Interrupt
+from sekisho.gate.context import RuleContext
+from sekisho.gate.offer import first_tool_due, offered
+from sekisho.gate.rules import record_labels
+from sekisho.gate.ruling import Ruling
 from sekisho.models.base import Model, Request
+from sekisho.run.run import Halted, Interrupt
+from sekisho.run.scope import AgentScope
 from sekisho.tools.contract import Tool
-from sekisho.transcript import Message, Reply, ToolResult, ToolSpec, User
+from sekisho.transcript import Message, Prepared, Reply, ToolResult, ToolSpec, User
 
 MAX_KEPT_SPECS = 64
 
 
-async def next_request(frame: Frame) -> tuple[Model, Request]:
-    side, setup = frame.conversation, frame.setup
-    tools = offered(frame)
+async def next_request(scope: AgentScope) -> tuple[Model, Request]:
+    side, config = scope.conversation, scope.config
+    tools = offered(scope)
     view = View(
-        setup.model,
-        setup.instructions,
+        config.model,
+        config.instructions,
         tuple(side.messages),
         tools,
         _evaluations(side.messages),
         (side.task,),
-        "required" if first_tool_due(frame) else "auto",
+        "required" if first_tool_due(scope) else "auto",
     )
     view.__dict__["tokens"] = side.tokens
-    view = with_summary(view, frame)
-    if setup.policies:
-        view = await _apply_policies(frame, view)
-    view = fit(view, frame)
-    specs, choice = _specs(frame, view.tools), view.tool_choice if view.tools else "auto"
-    return view.model, Request(view.messages, view.instructions, specs, tuple(view.notes), frame.output.spec, choice)
+    view = with_summary(view, scope)
+    if config.policies:
+        view = await _apply_policies(scope, view)
+    view = fit(view, scope)
+    specs, choice = _specs(scope, view.tools), view.tool_choice if view.tools else "auto"
+    return view.model, Request(view.messages, view.instructions, specs, tuple(view.notes), scope.output.spec, choice)
 
 
 def _evaluations(messages: Sequence[Message]) -> tuple[str, ...]:
@@ -47,24 +49,29 @@ def _evaluations(messages: Sequence[Message]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(f"On the result of {result.name}: {result.evaluation}" for result in results))
 
 
-async def _apply_policies(frame: Frame, original: View) -> View:
-    view, ruling = original, Ruling()
-    for policy in frame.setup.policies:
+async def _apply_policies(scope: AgentScope, original: View) -> View:
+    view, ruling = original, Ruling(scope.ledger, for_step=True)
+    for policy in scope.config.policies:
         name = getattr(policy, "__name__", type(policy).__name__)
+        ctx = RuleContext(scope.as_caller, name, ruling, scope)
         try:
-            changed = policy(view, RuleContext(frame.site, name, ruling, frame))
+            changed = policy(view, ctx)
             changed = await changed if inspect.isawaitable(changed) else changed
         except Interrupt:
             if not ruling.verdicts:
                 raise
-        if verdict := ruling.strictest():
-            frame.add(verdict.replace(kind="terminate"))
+        ruling.deny_questions()
+        if verdict := ruling.refusal():
+            scope.add(verdict.replace(kind="terminate"))
             raise Halted
         if not isinstance(changed, View | None):
             raise DefinitionError(f"The view policy {name} must return view.replace(...) or None.")
-        view = changed or view
-    frame.step_disabled = (frame.step_disabled or frozenset()) | frozenset(ruling.disabled)
-    allowed = set(offered(frame))
+        if changed and changed is not view:
+            record_labels(scope.run, scope.id, ctx.read)
+            view = changed
+    if ruling.disabled and ruling.disabled - scope.disabled:
+        scope.add(Prepared(tuple(sorted(ruling.disabled))))
+    allowed = set(offered(scope))
     messages = view.messages if view.messages is original.messages else _mended(view.messages, original.pinned[0])
     return view.replace(messages=messages, tools=tuple([tool for tool in view.tools if tool in allowed]))
 
@@ -86,8 +93,8 @@ def _mended(messages: Sequence[Message], task: Message) -> tuple[Message, ...]:
     return tuple(mended if has_task else (*mended, task))
 
 
-def _specs(frame: Frame, tools: Sequence[Tool]) -> tuple[ToolSpec, ...]:
-    known, hidden = frame.setup.specs, frame.disabled
+def _specs(scope: AgentScope, tools: Sequence[Tool]) -> tuple[ToolSpec, ...]:
+    known, hidden = scope.config.specs, scope.disabled
     if (specs := known.get(key := (tuple(tools), hidden))) is None:
         if len(known) >= MAX_KEPT_SPECS:
             known.clear()

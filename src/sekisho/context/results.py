@@ -50,8 +50,8 @@ class Offload:
             self,
             lambda: (
                 f"{text[:start]}\n[{len(text):,} characters in all. Read on with "
-                f'read_result(handle="{message.call_id}", offset={start}).]'
-            ),
+                f'read_result(handle="{message.call_id}", offset={start}).]\n{message.remark}'
+            ).rstrip(),
         )
 
     async def read_result(self, ctx: Context, handle: str, offset: int = 0, find: str = "") -> str:
@@ -62,10 +62,10 @@ class Offload:
             offset: The character to start at.
             find: Start at the next place after the offset that has this exact text.
         """
-        frame = inside(ctx).site.frame
-        state = frame.ledger.calls.get(handle)
+        scope = inside(ctx).scope
+        state = scope.ledger.calls.get(handle)
         # Steps' and sub-agents' results were never meant for this model, and may be quarantined.
-        if not (state and state.result and state.from_model and state.parent == frame.scope):
+        if not (state and state.result and state.from_model and state.parent == scope.id):
             raise ToolError(f"There is no result with the handle {handle!r}.")
         text = state.result.whole or state.result.text
         if (start := text.find(find, max(offset, 0))) < 0:

@@ -6,11 +6,11 @@ import msgspec
 
 from sekisho.context.view import View, inside, message_tokens
 from sekisho.errors import DefinitionError
-from sekisho.harness import sizes
-from sekisho.harness.exchange import exchange
-from sekisho.harness.frame import Frame
-from sekisho.harness.run import log
 from sekisho.models import Model, ModelError, Request, resolve
+from sekisho.run import sizes
+from sekisho.run.exchange import exchange
+from sekisho.run.run import log
+from sekisho.run.scope import AgentScope
 from sekisho.text import clip
 from sekisho.tools.context import Context
 from sekisho.transcript import Feedback, Message, Reply, Summary, ToolResult, User
@@ -38,34 +38,34 @@ class Summarize:
     async def __call__(self, view: View, ctx: Context) -> View:
         if message_tokens(view) <= self._tokens:
             return view
-        frame, model = inside(ctx).site.frame, self._model or view.model
+        scope, model = inside(ctx).scope, self._model or view.model
         old = view.messages[: _latest(view.messages, self._tokens // 3)]
         heads = [message for message in old if type(message) is not ToolResult and message is not view.pinned[0]]
-        positions = [position for message in heads if (position := frame.ledger.position(message)) is not None]
+        positions = [position for message in heads if (position := scope.ledger.position(message)) is not None]
         if not positions:
             return view
         record = "\n\n".join(clip(_as_text(message), MAX_MESSAGE_CHARS) for message in old)
         if model.context_window and (estimate := sizes.tokens([record])) > (room := model.context_window * 0.7):
             record = clip(record, int(len(record) * room / estimate))
         try:
-            reply = await exchange(frame, model, Request((User(record),), self._instructions), aside="summary")
+            reply = await exchange(scope, model, Request((User(record),), self._instructions), aside="summary")
         except ModelError as error:  # The window is still kept, by cutting.
             log.warning("No summary could be made: %s", error)
             return view
         if reply.text.strip() and reply.stop in ("done", "length"):
-            frame.add(Summary(reply.text.strip(), max(positions)))
-        await frame.run.save()
-        return with_summary(view, frame)
+            scope.add(Summary(reply.text.strip(), max(positions)))
+        await scope.run.save()
+        return with_summary(view, scope)
 
 
-def with_summary(view: View, frame: Frame) -> View:
+def with_summary(view: View, scope: AgentScope) -> View:
     """The view with the conversation's summary, if it has one, in place of what that covers."""
-    if (summary := frame.conversation.summary) is None:
+    if (summary := scope.conversation.summary) is None:
         return view
     start = len(view.messages)
     for index in reversed(range(len(view.messages))):
         if type(message := view.messages[index]) is not ToolResult:
-            position = frame.ledger.position(message)
+            position = scope.ledger.position(message)
             if position is not None and position <= summary.through:
                 break
             start = index

@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 
-from sekisho.harness import sizes
-from sekisho.harness.rules import RuleContext
+from sekisho.gate.context import RuleContext
 from sekisho.models.base import Model
+from sekisho.run import sizes
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Tool
 from sekisho.transcript import Message, Record, ToolChoice
@@ -54,6 +54,6 @@ class ShowState:
         self._keys = keys
 
     def __call__(self, view: View, ctx: Context) -> View:
-        state = inside(ctx).state_as(None)
+        state = inside(ctx).state_as(None, self._keys or None)
         shown = {key: state[key] for key in self._keys or state if key in state}
         return view.with_note(f"Current state: {msgspec.json.encode(shown).decode()}")

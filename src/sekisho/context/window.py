@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from sekisho.context.view import View, inside, message_tokens
 from sekisho.errors import DefinitionError
-from sekisho.harness import sizes
-from sekisho.harness.frame import Frame
+from sekisho.run import sizes
+from sekisho.run.scope import AgentScope
 from sekisho.text import clip
 from sekisho.tools.context import Context
 from sekisho.transcript import Message, Reply, ToolResult
@@ -32,19 +32,19 @@ class Window:
         if self._messages:
             view = _cut(view, len(view.messages), self._messages, lambda message: 1)
         if self._tokens:
-            view = _within_tokens(view, int(self._tokens / inside(ctx).site.frame.conversation.density))
+            view = _within_tokens(view, int(self._tokens / inside(ctx).scope.conversation.density))
         return view
 
 
-def fit(view: View, frame: Frame) -> View:
+def fit(view: View, scope: AgentScope) -> View:
     """The last policy of every agent: stay within the model's window, and below any size that it has refused."""
-    refused = frame.conversation.too_long.get(view.model.name)
+    refused = scope.conversation.too_long.get(view.model.name)
     if not refused and message_tokens(view) < FITS_ANYWHERE:
         return view
     limit = refused * SHRINK if refused else math.inf
     if window := view.model.context_window:
-        limit = min(limit, (window - min(view.model.max_output_tokens, window // 4)) / frame.conversation.density)
-    most = message_tokens(view) + sizes.tokens((view.instructions, *view.notes)) + frame.setup.tool_tokens
+        limit = min(limit, (window - min(view.model.max_output_tokens, window // 4)) / scope.conversation.density)
+    most = message_tokens(view) + sizes.tokens((view.instructions, *view.notes)) + scope.config.tool_tokens
     return view if most <= limit else _within_tokens(view, int(limit))
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from temporalio import client
@@ -10,18 +10,25 @@ from temporalio.exceptions import CancelledError, TerminatedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from sekisho.agent import Agent
-from sekisho.distributed.desk import Desk
+from sekisho.answers import Answers
 from sekisho.distributed.link import Link, explained
 from sekisho.distributed.workflow import RunWorkflow
 from sekisho.errors import BusyError, DefinitionError, SekishoError
 from sekisho.result import Result
-from sekisho.runner import OVER
+from sekisho.run import lifecycle
+from sekisho.run.lifecycle import OVER, NewRun
+from sekisho.run.scope import AgentScope
 from sekisho.transcript import Entry, File
 
 T = TypeVar("T")
 
 POLL_SECONDS = 0.25
 PATIENCE_SECONDS = 5  # For a worker that has recorded a pause and is about to let go of the thread.
+_WAITING_FOR = {
+    "approval": "approval: use approve or reject",
+    "uncertain": "word of its effect: use settle",
+    "input": "a value: use resume, with an Answer",
+}
 
 
 class Client:
@@ -46,7 +53,7 @@ class Client:
         if not 2 <= takeover <= 86_400:
             raise DefinitionError(f"takeover must be from 2 to 86,400 seconds, not {takeover}.")
         self._link, self._takeover, self._journal = Link(agent, temporal, queue), float(takeover), agent.journal
-        self._desk = Desk.of(agent)
+        self._lifecycle = agent._lifecycle
 
     async def start(
         self,
@@ -60,55 +67,66 @@ class Client:
     ) -> str:
         """Queue a run, and give its id. The arguments are those of `Agent.run`; `run_id` makes this safe to repeat."""
         await self._link.connect()
-        run_id = await self._desk.enter(prompt, state, thread, run_id, output, files)
+        new = NewRun(prompt, state, thread, run_id, output, files)
+        new.check(self._lifecycle.config)
+        if not isinstance(state, Mapping | None) and type(state) is not self._lifecycle.config.state_type:
+            raise SekishoError(f"Workers must know the state's class. Pass {type(state).__name__} as Agent(state=...).")
+        if run_id and await self._journal.thread_of(run_id):  # A worker may have its thread by now.
+            known = await self._lifecycle.look(run_id)
+            new.check_is(known.run.thread, known.ledger)
+        else:
+            async with self._lifecycle.start(new, queued=True) as scope:
+                run_id = scope.run.id
         await self._wake(run_id)
         return run_id
 
     async def result(self, run_id: str) -> Result[Any]:
         """Wait until the run ends or pauses. Raises `SekishoError` if it failed or was cancelled."""
-        thread = (await self._journal.ainfo(run_id)).thread
+        await self._journal.ainfo(run_id)  # Raises for a run that does not exist.
         failure = await self._ended(run_id)
         if (await self._journal.ainfo(run_id)).status == "unfinished" and not failure:
             await asyncio.sleep(1)  # Another client may be between recording a decision and telling Temporal.
             failure = await self._ended(run_id)
         if failure and (await self._journal.ainfo(run_id)).status == "unfinished":
             raise SekishoError(f"The workers gave up on run {run_id}. It can be resumed. {failure}")
-        return self._desk.result(run_id, thread, await self._journal.atranscript(run_id))
+        scope = await self._lifecycle.look(run_id)
+        scope.run.tools.clear()  # Types do not travel, so a client sees arguments as JSON data.
+        return lifecycle.result_of(scope)
 
     async def watch(self, run_id: str) -> AsyncIterator[Entry | Result[Any]]:
         """Yield the run's entries from its start, as they are saved, and last what `result` gives."""
-        ending, seen = asyncio.ensure_future(self.result(run_id)), 0
+        ending = asyncio.ensure_future(self.result(run_id))
         try:
-            while True:
-                over, _ = await asyncio.wait([ending], timeout=POLL_SECONDS if seen else 0)
-                for entry in await self._journal.tail(run_id, seen):
-                    seen += 1
-                    yield entry
-                if over:
-                    break
+            async for entry in self._lifecycle.follow(run_id, until=ending):
+                yield entry
             yield ending.result()
         finally:
             ending.cancel()
             await asyncio.gather(ending, return_exceptions=True)
 
+    async def resume(self, run_id: str, answers: Answers | None = None) -> None:
+        """Answer a run's questions as `Agent.resume` does, or go on with one that failed or was cancelled.
+
+        It also takes up a run that was begun without Temporal.
+        """
+        if answers:
+            await self._answer(run_id, lambda scope: answers)
+        elif (await self._journal.ainfo(run_id)).status == "unfinished":
+            await self._wake(run_id)
+        else:
+            await self._go_on(run_id, lifecycle.resume)
+
     async def approve(self, run_id: str, *call_ids: str) -> None:
-        """Let calls that wait for approval run."""
-        await self._go_on(run_id, lambda: self._desk.decide(run_id, call_ids, "approval", True))
+        """Let calls that wait for approval run. It cannot answer for a role; `resume` can."""
+        await self._answer(run_id, lambda scope: _by_call(scope, call_ids, "approval", True))
 
     async def reject(self, run_id: str, *call_ids: str) -> None:
         """Refuse calls that wait for approval. The model is told, and goes on."""
-        await self._go_on(run_id, lambda: self._desk.decide(run_id, call_ids, "approval", False))
+        await self._answer(run_id, lambda scope: _by_call(scope, call_ids, "approval", False))
 
     async def settle(self, run_id: str, call_id: str, *, took_effect: bool) -> None:
         """Say what became of an uncertain write. If it did not take effect, it runs again."""
-        await self._go_on(run_id, lambda: self._desk.decide(run_id, [call_id], "uncertain", took_effect))
-
-    async def resume(self, run_id: str) -> None:
-        """Go on with a run that failed, was cancelled, or was begun without Temporal."""
-        if (await self._journal.ainfo(run_id)).status == "unfinished":
-            await self._wake(run_id)
-        else:
-            await self._go_on(run_id, lambda: self._desk.reopen(run_id))
+        await self._answer(run_id, lambda scope: _by_call(scope, [call_id], "uncertain", took_effect))
 
     async def cancel(self, run_id: str) -> None:
         """Stop a run that is queued, running or paused, and wait until it has. A write under way may finish first."""
@@ -117,7 +135,9 @@ class Client:
         handle = await self._handle(run_id)
 
         async def record() -> None:
-            async with self._desk.cancelled(run_id):
+            async with self._lifecycle.hold(run_id) as scope:  # Nobody can resume it until the workflow has ended.
+                lifecycle.cancel(scope)
+                await lifecycle.save(scope.run)
                 with explained("Cancel the run again."), _unless_missing():
                     await handle.terminate()  # Without a worker, the workflow would never act on the request.
 
@@ -130,9 +150,21 @@ class Client:
                 await asyncio.sleep(POLL_SECONDS)
         await _patiently(record)
 
-    async def _go_on(self, run_id: str, record: Callable[[], Awaitable[None]]) -> None:
+    async def _answer(self, run_id: str, answers: Callable[[AgentScope], Answers]) -> None:
+        def record(scope: AgentScope) -> None:
+            if (finished := scope.conversation.finished) and finished.status == "cancelled":
+                raise SekishoError(f"Run {run_id} was cancelled. Resume it first, if it is to go on.")
+            lifecycle.resume(scope, answers(scope))
+
+        await self._go_on(run_id, record)
+
+    async def _go_on(self, run_id: str, record: Callable[[AgentScope], None]) -> None:
+        async def with_thread() -> None:
+            async with self._lifecycle.hold(run_id) as scope:
+                record(scope)
+
         await self._link.connect()
-        await _patiently(record)
+        await _patiently(with_thread)
         await self._wake(run_id)
 
     async def _wake(self, run_id: str) -> None:
@@ -161,6 +193,20 @@ class Client:
 
     def _workflow_id(self, run_id: str) -> str:
         return f"{self._link.queue}/{run_id}"
+
+
+def _by_call(scope: AgentScope, call_ids: Sequence[str], kind: str, answer: bool) -> Answers:
+    """Booleans for the questions of this kind, and no other that the same calls may have raised since."""
+    if not call_ids or not isinstance(answer, bool):
+        raise SekishoError("A decision needs the id of a pending call, and to be True or False.")
+    answers = {}
+    for call_id in call_ids:
+        asked = state.questions if (state := scope.ledger.calls.get(call_id)) else ()
+        if other := next((each for each in asked if each.is_open and each.verdict.kind != kind), None):
+            raise SekishoError(f"Call {call_id} is waiting for {_WAITING_FOR[other.verdict.kind]}.")
+        same_kind = [each.id for each in asked if each.verdict.kind == kind]
+        answers[same_kind[0] if len(same_kind) == 1 else call_id] = answer  # Only a second question can be mistaken.
+    return answers
 
 
 async def _patiently(work: Callable[[], Awaitable[T]]) -> T:

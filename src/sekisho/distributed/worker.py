@@ -9,16 +9,17 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.exceptions import ApplicationError
 
 from sekisho.agent import Agent
-from sekisho.distributed.desk import Desk
 from sekisho.distributed.link import Link, explained
 from sekisho.distributed.workflow import ACTIVITY, RunWorkflow
 from sekisho.errors import BusyError, DefinitionError, JournalError
-from sekisho.models.errors import RateLimitError, UnavailableError
+from sekisho.loop.loop import run_to_result
+from sekisho.models.errors import OUTAGES
+from sekisho.run import lifecycle
 from sekisho.transcript import Called, Delta, Entry, Suspended, ToolResult
 
 BEAT = timedelta(seconds=0.5)
 MAX_ERROR_CHARS = 1000
-PASSING = (JournalError, RateLimitError, UnavailableError)  # Trying again later may help.
+PASSING = (JournalError, *OUTAGES)  # Trying again later may help.
 
 
 class Worker:
@@ -107,7 +108,11 @@ class _Attempt:
             raise DefinitionError(f"The run is for {run.agent}, and its worker has {agent.name}. Use two queues.")
         while True:
             try:
-                return await Desk.of(agent).advance(run_id, self._follow)
+                async with agent._lifecycle.hold(run_id, listener=self._follow) as scope:
+                    if not lifecycle.waits_for_client(scope):  # Decided with the thread in hand.
+                        lifecycle.resume(scope)
+                        await run_to_result(scope)
+                return
             except BusyError:  # The last worker is alive after all, or the database has yet to notice that it is not.
                 await asyncio.sleep(BEAT.total_seconds())
 

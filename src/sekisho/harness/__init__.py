@@ -1,4 +1,4 @@
-"""Rules, and the machinery that enforces them. The names here are the ready-made rules."""
+"""What rules are written with: hooks and budgets. The names here are the ready-made rules."""
 
 from sekisho.harness.flow import Flow
 from sekisho.harness.verify import VerifyCommand

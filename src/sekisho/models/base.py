@@ -40,6 +40,7 @@ class Model(ABC):
     """A language model. A subclass implements `respond`; the rest has defaults."""
 
     name: str = "model"
+    _one_tokenizer = True  # Whether its count of one request says anything about the next.
 
     @property
     def context_window(self) -> int | None:

@@ -39,6 +39,9 @@ class UnavailableError(ModelError):
     """The server could not be reached, kept failing, fell silent or broke off its reply."""
 
 
+OUTAGES = (RateLimitError, UnavailableError)  # Trying again later may help.
+
+
 class ContextLengthError(ModelError):
     """The request does not fit the model's window."""
 

@@ -22,6 +22,7 @@ class Fallback(Model):
             raise DefinitionError("A fallback list needs at least one model.")
         self._models = [resolve(model) for model in models]
         self.name = self._models[0].name
+        self._one_tokenizer = len(models) == 1 and self._models[0]._one_tokenizer
 
     def __repr__(self) -> str:
         return f"Fallback({', '.join(map(repr, self._models))})"

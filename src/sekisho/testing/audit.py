@@ -16,17 +16,23 @@ import pydantic_core
 from sekisho import transcript as t
 from sekisho.agent import Agent
 from sekisho.concurrency import block_on
-from sekisho.errors import SekishoError, ToolError
-from sekisho.harness import state as states
-from sekisho.harness.frame import Frame, Setup, Site
-from sekisho.harness.judge import Case, judge, unavailable
-from sekisho.harness.ledger import ASIDE
-from sekisho.harness.offer import offered, open_step, unmet_term
-from sekisho.harness.output import TEXT
-from sekisho.harness.results import labels_of
-from sekisho.harness.rules import Ruling, pass_through, record_changes, state_changes
-from sekisho.harness.run import Halted, Run
-from sekisho.journal.base import Writer
+from sekisho.errors import SekishoError
+from sekisho.gate.call import GatedCall
+from sekisho.gate.execute import starting
+from sekisho.gate.judge import judge
+from sekisho.gate.offer import no_such_tool, offered, unmet_term
+from sekisho.gate.outcome import Held, Invalid, Refused
+from sekisho.gate.rules import pass_through, record_changes, state_changes
+from sekisho.gate.ruling import Ruling
+from sekisho.loop.prepare import prepare_step
+from sekisho.run import state as states
+from sekisho.run.calls import ASIDE
+from sekisho.run.config import AgentConfig
+from sekisho.run.ledger import Ledger
+from sekisho.run.lifecycle import ReadOnly
+from sekisho.run.output import TEXT
+from sekisho.run.run import Halted, Run
+from sekisho.run.scope import AgentScope, Caller
 from sekisho.testing.reach import reachable
 from sekisho.tools.content import MAX_KEPT_CHARS, render, restore
 from sekisho.tools.contract import Tool, ToolLike, in_run, to_tool
@@ -85,15 +91,15 @@ def audit(agent: Agent, recorded: Recorded, *, state: Any = None, tools: Iterabl
 
 async def aaudit(agent: Agent, recorded: Recorded, *, state: Any = None, tools: Iterable[ToolLike] = ()) -> Audit:
     record = _read(recorded)
-    hearing = _Hearing(agent, [entry for _, entry in record], state, [to_tool(each) for each in tools])
+    auditor = _Auditor(agent, [entry for _, entry in record], state, [to_tool(each) for each in tools])
     entered = in_run.set(True)  # So that a rule cannot call a tool directly either.
     try:
-        for hearing.position, entry in record:
-            await hearing.take(entry)
+        for auditor.position, entry in record:
+            await auditor.take(entry)
     finally:
         in_run.reset(entered)
-    refusals = sorted(hearing.refusals.values(), key=lambda refusal: refusal.position)
-    return Audit(len(hearing.cases), tuple(refusals), tuple(hearing.unknown))
+    refusals = sorted(auditor.refusals.values(), key=lambda refusal: refusal.position)
+    return Audit(len(auditor.calls), tuple(refusals), tuple(auditor.unknown))
 
 
 def _read(recorded: Recorded) -> list[tuple[int, t.Entry]]:
@@ -133,30 +139,23 @@ def _pair(position: int, item: Any) -> tuple[t.Call, Any]:
     raise SekishoError(f"Item {position} is neither a prompt nor a pair such as (call(name, **args), result).")
 
 
-class _Nowhere(Writer):
-    entries = ()
-
-    async def append(self, run_id: str, entries: Sequence[t.Entry]) -> None:
-        pass
-
-
-class _Hearing:
+class _Auditor:
     """One pass over a record."""
 
     def __init__(self, agent: Agent, entries: Sequence[t.Entry], state: Any, tools: Sequence[Tool]) -> None:
         self.position = 0
-        self.cases: dict[str, Case] = {}
+        self.calls: dict[str, GatedCall] = {}
         self.refusals: dict[str, Refusal] = {}
         self.unknown: dict[str, Tool] = {}
-        self._runner, self._state, self._given = agent._runner, state, tools
+        self._lifecycle, self._state, self._given = agent._lifecycle, state, tools
         self._started = {entry.call.id: entry for entry in entries if type(entry) is t.Called}
         self._own_state = {entry.parent for entry in entries if type(entry) is t.StateChange}
-        self._run = Run("", "audit", _Nowhere())
+        self._run = Run("", "audit", ReadOnly(), Ledger())
         self._ledger = self._run.ledger
-        self._frames: dict[str, Frame] = {}
+        self._scopes: dict[str, AgentScope] = {}
         self._steps: dict[Tool, dict[str, Tool]] = {}
         self._asked: dict[str, tuple[int, t.Call]] = {}
-        self._waiting: dict[str, list[Case]] = {}  # By agent: the calls of its last reply that have yet to start.
+        self._waiting: dict[str, list[GatedCall]] = {}  # By agent: the calls of its last reply that have yet to start.
         self._stopped: dict[str, t.Verdict | None] = {}  # By agent: what `before_prompt` said of its last step.
         self._changes: list[t.StateChange] = []  # Those of the call whose result comes next.
 
@@ -165,122 +164,127 @@ class _Hearing:
         match entry:
             case t.Started():
                 self._begin(entry)
-            case t.Requested() if entry.parent in self._frames:
-                await self._open_step(self._frames[entry.parent])
+            case t.Requested() if entry.parent in self._scopes:
+                await self._open_step(self._scopes[entry.parent])
             case t.Reply() if ASIDE not in entry.parent:
-                await self._hear_reply(entry)
+                await self._take_reply(entry)
             case t.Called():
-                await self._hear_turn(entry.call, entry.parent, starts=True)
-                self._ledger.add(entry)
+                await self._take_turn(entry.call, entry.parent, starts=True)
+                self._ledger.add(_under_contract(entry, self.calls[entry.call.id].tool))
             case t.Verdict(call=t.Call() as call):
-                await self._hear_turn(call, entry.parent, starts=False)
+                await self._take_turn(call, entry.parent, starts=False)
             case t.StateChange() if entry.by not in ("before_prompt", "before_finish"):
                 self._changes.append(entry)
             case t.ToolResult():
                 await self._settle(entry)
-            case t.StateChange(by="before_finish") | t.User() | t.Feedback() | t.Reply() | t.Disabled() | t.Finished():
+            case t.StateChange(by="before_finish") | t.User() | t.Feedback() | t.Reply() | t.Finished():
+                self._ledger.add(entry)
+            case t.Disabled() | t.Labelled():
                 self._ledger.add(entry)
 
     def _begin(self, started: t.Started) -> None:
         if started.parent:
-            case = self.cases[started.parent]
-            above = case.site.frame
+            gated = self.calls[started.parent]
+            above = gated.scope
             shares = not (started.state or started.parent in self._own_state)
-            setup = case.tool._subagent or self._unknown_agent(started.parent)
-            frame = Frame(self._run, _as_recorded(setup), TEXT, caller=_site(case), shares_state=shares)
-            state = {} if shares else self._ledger.conversations[above.state_scope].state | started.state
+            config = gated.tool._subagent or self._unknown_agent(started.parent)
+            scope = AgentScope(self._run, _as_recorded(config), TEXT, caller=_inside(gated), shares_state=shares)
+            state = {} if shares else self._ledger.conversations[above.state_id].state | started.state
         else:
             given, self._run.id = self._state, started.run_id
             typed = given is not None and not isinstance(given, Mapping)
-            state_type = type(given) if typed else self._runner.types_of(started)[1]
-            frame = Frame(self._run, _as_recorded(self._runner.setup), TEXT, state_type=state_type)
+            state_type = type(given) if typed else self._lifecycle.types_of(started)[1]
+            scope = AgentScope(self._run, _as_recorded(self._lifecycle.config), TEXT, state_type=state_type)
             state = started.state
-            if given is not None and not self._frames:
+            if given is not None and not self._scopes:
                 state = state | states.dump(given, state_type if typed else None)
-            states.load(frame.conversation.state | state, state_type)
-        self._frames[started.parent] = frame
+            states.load(scope.conversation.state | state, state_type)
+        self._scopes[started.parent] = scope
         self._ledger.add(started.replace(state=state))
 
-    async def _open_step(self, frame: Frame) -> None:
+    async def _open_step(self, scope: AgentScope) -> None:
         with contextlib.suppress(Halted):
-            await open_step(frame)
-        self._stopped[frame.scope], self._ledger.termination = self._ledger.termination, None
-        frame.add(t.Requested("", tools=tuple(tool.spec for tool in offered(frame))))
+            await prepare_step(scope)
+        self._stopped[scope.id], self._ledger.termination = self._ledger.termination, None
+        scope.add(t.Requested("", tools=tuple(tool.spec for tool in offered(scope))))
 
-    async def _hear_reply(self, reply: t.Reply) -> None:
-        frame = self._frames[reply.parent]
-        if frame.conversation.offered is None:  # No model wrote it.
-            await self._open_step(frame)
+    async def _take_reply(self, reply: t.Reply) -> None:
+        scope = self._scopes[reply.parent]
+        if scope.conversation.offered is None:  # No model wrote it.
+            await self._open_step(scope)
         self._ledger.add(reply)
         waiting = self._waiting[reply.parent] = []
         for call in reply.calls if reply.stop == "done" else ():
-            tool = frame.setup.tools.get(call.name)
-            case = self._open_case(Case(frame.site, call, tool or self._stand_in(call), from_model=True), call)
+            tool = scope.config.tools.get(call.name)
+            gated = self._add_call(
+                GatedCall(scope.as_caller, call, tool or self._stand_in(call), from_model=True), call
+            )
             if verdict := self._stopped[reply.parent]:
-                self._refuse(case, "terminate", verdict.reason, verdict.by)
+                self._refuse(gated, "terminate", verdict.reason, verdict.by)
             elif tool is None:
-                self._refuse(case, "invalid", unavailable(frame.site, call.name), ("contract",))
+                self._refuse(gated, "invalid", no_such_tool(scope, call.name), ("contract",))
             else:
-                waiting.append(case)
-                await self._judge(case)
+                waiting.append(gated)
+                await self._judge(gated)
 
-    async def _hear_turn(self, call: t.Call, parent: str, *, starts: bool) -> None:
+    async def _take_turn(self, call: t.Call, parent: str, *, starts: bool) -> None:
         """The gate has come to this call: for the first time if it is a step, else again."""
         if (state := self._ledger.calls.get(call.id)) and state.called:
             return
-        if not (case := self.cases.get(call.id)):
-            case = self._open_step_case(call, self.cases[parent])
-        group = [case]
-        if case.from_model:
-            waiting = [each for each in self._waiting[parent] if each.asked.id in self._ledger.open]
-            rest = waiting[waiting.index(case) :] if case in waiting else []
+        if not (gated := self.calls.get(call.id)):
+            gated = self._add_step(call, self.calls[parent])
+        group = [gated]
+        if gated.from_model:
+            waiting = [each for each in self._waiting[parent] if each.id in self._ledger.open]
+            rest = waiting[waiting.index(gated) :] if gated in waiting else []
             # Adjacent reads are judged together, before any of them starts.
             group = list(itertools.takewhile(lambda each: each.tool.effect == "read", rest)) or rest[:1]
             if starts and rest:
                 self._waiting[parent] = rest[len(group) :]
         for each in group:
             if each.judged_at != self._ledger.changes:
-                await self._judge(each, args_lost=not (starts or call.args or case.from_model))
-        if unmet := unmet_term(case.site.frame, case.tool):  # A read beside this one may have taken the last turn.
-            self._refuse(case, "deny", unmet, ("contract",))
+                await self._judge(each, args_lost=not (starts or call.args or gated.from_model))
+        if unmet := unmet_term(gated.scope, gated.tool):  # A read beside this one may have taken the last turn.
+            self._refuse(gated, "deny", unmet, ("contract",))
 
-    def _open_step_case(self, call: t.Call, caller: Case) -> Case:
+    def _add_step(self, call: t.Call, caller: GatedCall) -> GatedCall:
         if caller.tool not in self._steps:
             self._steps[caller.tool] = reachable([*self._given, caller.tool])
-        tool = self._steps[caller.tool].get(call.name) or caller.site.frame.setup.tools.get(call.name)
+        tool = self._steps[caller.tool].get(call.name) or caller.scope.config.tools.get(call.name)
         if tool is None:
             tool = self.unknown.setdefault(call.name, self._stand_in(call))
         self._run.tools[tool.name] = tool
-        return self._open_case(Case(_site(caller), _typed(tool, call) or call, tool, from_model=False), call)
+        return self._add_call(GatedCall(_inside(caller), self._run.typed(call, tool), tool, from_model=False), call)
 
-    def _open_case(self, case: Case, recorded: t.Call) -> Case:
-        self.cases[recorded.id], self._asked[recorded.id] = case, (self.position, recorded)
-        return case
+    def _add_call(self, gated: GatedCall, recorded: t.Call) -> GatedCall:
+        self.calls[recorded.id], self._asked[recorded.id] = gated, (self.position, recorded)
+        return gated
 
-    async def _judge(self, case: Case, *, args_lost: bool = False) -> None:
+    async def _judge(self, gated: GatedCall, *, args_lost: bool = False) -> None:
         """A step that was hidden when it was made is recorded without its arguments, which makes it no less valid."""
-        try:
-            if (verdict := await judge(case)) and verdict.kind != "uncertain":
-                self._refuse(case, verdict.kind, verdict.reason, verdict.by)
-        except ToolError as error:
-            if not args_lost:
-                self._refuse(case, "invalid", str(error), ("contract",))
+        match await judge(gated):
+            case Refused(verdict):
+                self._refuse(gated, "terminate" if verdict.kind == "terminate" else "deny", verdict.reason, verdict.by)
+            case Held(questions):
+                rules = tuple(dict.fromkeys(name for each in questions for name in each.by))
+                self._refuse(gated, "approval", " ".join(each.reason for each in questions), rules)
+            case Invalid(text) if not args_lost:
+                self._refuse(gated, "invalid", text, ("contract",))
 
-    def _refuse(self, case: Case, kind: Kind, reason: str, by: tuple[str, ...]) -> None:
+    def _refuse(self, gated: GatedCall, kind: Kind, reason: str, by: tuple[str, ...]) -> None:
         """As at the gate, a refusal is final, and a call that is held can still be refused."""
-        position, call = self._asked[case.asked.id]
+        position, call = self._asked[gated.id]
         if call.id not in self.refusals or self.refusals[call.id].kind == "approval":
             ran = call.id in self._started
-            self.refusals[call.id] = Refusal(call, kind, reason, by, position, ran, case.site.parent)
+            self.refusals[call.id] = Refusal(call, kind, reason, by, position, ran, gated.caller.parent)
 
     async def _settle(self, result: t.ToolResult) -> None:
         """Take in a result as it was, under the labels of today's contract."""
-        case, state = self.cases.get(result.call_id), self._ledger.calls.get(result.call_id)
-        labels = () if case and case.tool._quarantined else tuple(sorted(self._ledger.labels_within(result.call_id)))
-        if case and state and state.called and result.status in ("ok", "error", "withheld"):
-            labels = result.labels if case.tool.handler.function is _never else labels_of(case)
-            if result.status != "withheld" and (call := _typed(case.tool, state.called.call)):
-                await _after_call(case, call, result)
+        gated, state = self.calls.get(result.call_id), self._ledger.calls.get(result.call_id)
+        if gated and state and state.called and result.status in ("ok", "error"):
+            await _after_call(gated, result)
+        is_unknown = gated is not None and gated.tool.handler.function is _never
+        labels = tuple(sorted(self._ledger.labels.of_result(state))) if state and not is_unknown else result.labels
         # The recorded changes come last. They include those of the old hooks, which must not count twice.
         while self._changes:
             self._ledger.add(self._changes.pop(0))
@@ -294,36 +298,33 @@ class _Hearing:
             return tool.replace(name=call.name)
         return tool
 
-    def _unknown_agent(self, scope: str) -> Setup:
-        calls = (entry.call for entry in self._started.values() if entry.parent == scope)
+    def _unknown_agent(self, parent: str) -> AgentConfig:
+        calls = (entry.call for entry in self._started.values() if entry.parent == parent)
         tools = {call.name: self.unknown.setdefault(call.name, self._stand_in(call)) for call in calls}
-        return replace(self._runner.setup, tools=tools, harness=(), first_tool=None, state_type=None)
+        return replace(self._lifecycle.config, tools=tools, harness=(), first_tool=None, state_type=None)
 
 
-async def _after_call(case: Case, call: t.Call, result: t.ToolResult) -> None:
+async def _after_call(gated: GatedCall, result: t.ToolResult) -> None:
     """Let the hooks keep their own accounts, such as a running total, on which later verdicts may rest."""
-    frame, ruling = case.site.frame, Ruling()
-    if hooks := frame.hooks["after_tool" if result.status == "ok" else "after_error"]:
-        value = restore(result, case.tool.returns) if result.status == "ok" else result.text
-        await pass_through(hooks, value, case.site, ruling, call, case.tool)
-        record_changes(frame, ruling, await state_changes(case.site, ruling, call.name))
+    if hooks := gated.scope.hooks["after_tool" if result.status == "ok" else "after_error"]:
+        ruling = Ruling(gated.scope.ledger)
+        value = restore(result, gated.tool.returns) if result.status == "ok" else result.text
+        await pass_through(hooks, value, gated.caller, ruling, gated)
+        record_changes(gated.run, await state_changes(gated.caller, ruling, gated.tool.name))
 
 
-def _as_recorded(setup: Setup) -> Setup:
+def _under_contract(called: t.Called, tool: Tool) -> t.Called:
+    return called if tool.handler.function is _never else starting(tool, called.call, called.guards)
+
+
+def _as_recorded(config: AgentConfig) -> AgentConfig:
     """A first tool that needs no arguments is called by the runtime, so no model is to blame where it is missing."""
-    first = setup.first_tool
-    return replace(setup, first_tool=None) if first and not first.schema.get("required") else setup
+    first = config.first_tool
+    return replace(config, first_tool=None) if first and not first.schema.get("required") else config
 
 
-def _site(caller: Case) -> Site:
-    return Site(caller.site.frame, caller.asked.id, asyncio.Lock(), {})
-
-
-def _typed(tool: Tool, call: t.Call) -> t.Call | None:
-    try:
-        return call.replace(args=tool.arguments.validate(call.args, from_json=True))
-    except Exception:  # The judge puts it into words.
-        return None
+def _inside(caller: GatedCall) -> Caller:
+    return Caller(caller.scope, caller.id, asyncio.Lock(), {})
 
 
 def _never(**args: Any) -> None:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from sekisho.errors import DefinitionError
-from sekisho.harness import sizes
+from sekisho.run import sizes
 from sekisho.tools.contract import Tool
 from sekisho.transcript import Effect, ToolSpec
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from sekisho.agent import Agent
 from sekisho.errors import DefinitionError
-from sekisho.harness.frame import Setup
+from sekisho.run.config import AgentConfig
 from sekisho.testing.checks import RULES, Finding, check
 from sekisho.testing.definitions import Definition, Toolset
 from sekisho.testing.reach import reachable
@@ -46,7 +46,7 @@ def lint(subject: Agent | Lintable | Iterable[Lintable], *, ignore: Iterable[str
 
 def _toolsets(subject: Any) -> Iterator[Toolset]:
     if isinstance(subject, Agent):
-        yield from _of_agent(subject._runner.setup, "instructions")
+        yield from _of_agent(subject._lifecycle.config, "instructions")
         return
     if isinstance(subject, Mapping):  # One definition, or the body of a request or of an MCP listing.
         subject = subject.get("tools", [subject])
@@ -58,12 +58,12 @@ def _toolsets(subject: Any) -> Iterator[Toolset]:
     yield from _of_subagents(tools)
 
 
-def _of_agent(setup: Setup, place: str) -> Iterator[Toolset]:
-    brought = {each for part in (*setup.harness, *setup.policies) for each in getattr(part, "tools", ())}
-    tools = list(dict.fromkeys(each for tool in setup.tools.values() for each in (tool, *tool.inner)))
+def _of_agent(config: AgentConfig, place: str) -> Iterator[Toolset]:
+    brought = {each for part in (*config.harness, *config.policies) for each in getattr(part, "tools", ())}
+    tools = list(dict.fromkeys(each for tool in config.tools.values() for each in (tool, *tool.inner)))
     shown = [Definition.of(tool, built_in=tool in brought and _is_ours(tool)) for tool in tools]
-    hooked = any(hasattr(each, "before_tool") for each in setup.harness)
-    yield Toolset(shown, set(reachable(tools)), setup.instructions, place, hooked, whole=True)
+    hooked = any(hasattr(each, "before_tool") for each in config.harness)
+    yield Toolset(shown, set(reachable(tools)), config.instructions, place, hooked, whole=True)
     yield from _of_subagents(tools)
 
 

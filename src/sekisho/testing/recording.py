@@ -7,17 +7,17 @@ from typing import Any
 
 import msgspec
 
-from sekisho import loop
-from sekisho.harness.exchange import FILTERED
-from sekisho.harness.ledger import ASIDE, Ledger
 from sekisho.models import ContentFilterError, ContextLengthError, ModelError, Request
-from sekisho.runner import MOVED_ON
+from sekisho.run.calls import ASIDE
+from sekisho.run.ledger import Ledger
 from sekisho.transcript import (
     Decision,
     Disabled,
     Entry,
     Failed,
+    Feedback,
     Finished,
+    Labelled,
     Reply,
     Requested,
     Revised,
@@ -36,6 +36,7 @@ class Exchange:
     request: Request
     outcome: Reply | ModelError
     refusal: Verdict | None = None  # Of the reply as an answer.
+    feedback: str = ""  # With which the reply was sent back.
 
 
 class Recording:
@@ -46,14 +47,16 @@ class Recording:
         self.exchanges: defaultdict[str, deque[Exchange]] = defaultdict(deque)
         self.effects: dict[str, list[tuple[int, Entry]]] = {}  # By call: what came with its result, and where.
         self.held: set[str] = set()  # Calls that a rule held for approval before they began.
-        self.answers: defaultdict[tuple[str, str], deque[bool]] = defaultdict(deque)  # By call and kind of question.
+        self.refusals: dict[str, Verdict] = {}  # By call.
+        self.marks: defaultdict[str, list[Entry]] = defaultdict(list)  # By call: what it disabled and read as it ran.
+        self.answers: defaultdict[tuple[str, str, str], deque[Decision]] = defaultdict(deque)  # By call, kind and role.
         self._step = 0
         self._keep: dict[str, int] = {}
         effects: list[tuple[int, Entry]] = []
         for position, entry in enumerate(transcript[start:]):
             self._note(entry, effects)
             self.ledger.add(entry)
-            if isinstance(entry, StateChange | Disabled) or (type(entry) is Verdict and entry.call):
+            if _comes_with_a_result(entry):
                 effects.append((position, entry))
             else:
                 effects = []
@@ -68,17 +71,24 @@ class Recording:
                 self._exchange(scope, entry)
             case Failed() if entry.too_long or ASIDE in scope:  # The errors that a run goes on from.
                 self._exchange(scope, (ContextLengthError if entry.too_long else ModelError)(entry.error))
-            case Revised() if entry.text == FILTERED and type(failed := self.ledger.entries[-1]) is Failed:
+            case Revised() if entry.filtered and type(failed := self.ledger.entries[-1]) is Failed:
                 self._exchange(scope, ContentFilterError(failed.error))
             case ToolResult():
                 self.effects[entry.call_id] = [each for each in effects if not _of_another(each[1], entry.call_id)]
             case Verdict(kind="approval", call=call) if call and not (call.id in calls and calls[call.id].called):
                 self.held.add(call.id)
+            case Verdict(kind="deny" | "terminate", call=call) if call:
+                self.refusals[call.id] = entry
+            case Disabled(call_id=call_id) | Labelled(parent=call_id) if call_id in calls and calls[call_id].called:
+                self.marks[call_id].append(entry)
+            case Feedback() if self.exchanges[scope]:
+                self.exchanges[scope][-1].feedback = entry.text
             case Verdict(call=None) if self.exchanges[scope] and self.ledger.conversations[scope].open_reply:
                 self.exchanges[scope][-1].refusal = self.exchanges[scope][-1].refusal or entry
-            case Decision() if held := calls[entry.call_id].held:
-                if held.kind == "approval" or not calls[entry.call_id].called:
-                    self.answers[entry.call_id, held.kind].append(entry.answer)
+            case Decision():
+                asked = self.ledger.questions[entry.question or entry.call_id].verdict
+                if asked.kind != "uncertain" or not calls[entry.call_id].called:  # No write is cut short in a replay.
+                    self.answers[entry.call_id, asked.kind, asked.role].append(entry)
 
     def _exchange(self, scope: str, outcome: Reply | ModelError) -> None:
         keep, request = self._keep.pop(scope, 0), self.ledger.request(scope)
@@ -89,11 +99,9 @@ class Recording:
     def ending(self) -> str:
         """How the run ended; nothing if it was cut short from outside, or waits on a write that was."""
         finished = self.ledger.conversations[""].finished
-        if not finished or finished.status in ("cancelled", "failed") or finished.reason == MOVED_ON:
+        if not finished or finished.status in ("cancelled", "failed") or finished.cause in ("new_prompt", "time"):
             return ""
-        timed_out = finished.status == "exhausted" and finished.reason.endswith(loop.OUT_OF_TIME)
-        in_doubt = any(each.kind == "uncertain" for each in finished.pending)
-        return "" if timed_out or in_doubt else ending_text(finished)
+        return "" if any(each.kind == "uncertain" for each in finished.pending) else ending_text(finished)
 
     def result(self, call_id: str) -> ToolResult | None:
         """A call's result, unless all that it says is that the call was cut short."""
@@ -107,9 +115,15 @@ class Recording:
             return runs_text(state.called.call.args, approved=call_id in self.held)
         if state and state.result and (self.ending or self.result(call_id)):
             return result_text(state.result)
-        if call_id in self.held and state and state.answer is None:
+        if call_id in self.held and state and state.open_questions:
             return "waits for approval"
         return "not made" if self.ending else ""
+
+
+def _comes_with_a_result(entry: Entry) -> bool:
+    if isinstance(entry, Verdict):
+        return entry.call is not None and entry.kind in ("deny", "terminate")
+    return isinstance(entry, StateChange) or (isinstance(entry, Disabled) and not entry.call_id)  # As format 1 had it.
 
 
 def _of_another(entry: Entry, call_id: str) -> bool:

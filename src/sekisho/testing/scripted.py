@@ -7,8 +7,8 @@ from typing import Any
 
 import pydantic_core
 
-from sekisho.harness import sizes
 from sekisho.models.base import Model, OnDelta, Request
+from sekisho.run import sizes
 from sekisho.transcript import Call, Delta, Reply, Usage, new_id
 
 Line = str | Call | Sequence[Call] | Reply | BaseException

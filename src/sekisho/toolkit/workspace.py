@@ -1,5 +1,6 @@
 """A folder's tools, and their contracts."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Iterable
@@ -38,6 +39,11 @@ def _if_nothing(advice: str) -> Any:
     return lambda result: advice if str(result).startswith(NOTHING) else None
 
 
+def _on_files(made: Tool) -> Tool:
+    """A file may hold whatever labelled content another tool had read when it wrote there."""
+    return dataclasses.replace(made, _shares_files=True)
+
+
 class Workspace:
     """Tools that work in one folder and cannot leave it."""
 
@@ -52,6 +58,7 @@ class Workspace:
         """The five file tools."""
         return [self.read_file, self.list_files, self.search_files, self.edit_file, self.write_file]
 
+    @_on_files
     @tool(
         effect="read",
         usage="Read a file before you change it. In a long one, search first and read just that part.",
@@ -82,6 +89,7 @@ class Workspace:
             shown.append(f"[The file has {len(every)} lines. Go on with start={following}.]")
         return "\n".join(shown)
 
+    @_on_files
     @tool(
         effect="read",
         usage="For finding your way around, or a file by its name. Not for what is in files.",
@@ -97,6 +105,7 @@ class Workspace:
         found = map(self._folder.name, search.files(self._folder, top, glob)) if glob else None
         return _listing(found or search.children(self._folder, top), MAX_NAMES)
 
+    @_on_files
     @tool(
         effect="read",
         usage="For finding where something is defined or used.",
@@ -116,6 +125,7 @@ class Workspace:
         paths = [top] if os.path.isfile(top) else search.files(self._folder, top, glob or "*")
         return _listing(search.matches(self._folder, paths, pattern, encoding), MAX_MATCHES)
 
+    @_on_files
     @tool(
         usage="For any change to a file that exists.",
         evaluation="Check that the diff is what you meant. A change is not known to work until it has been tested.",
@@ -134,6 +144,7 @@ class Workspace:
         self._folder.write(real, after.encode())
         return unified_diff(before.name, before.text, after.text)
 
+    @_on_files
     @tool(
         idempotent=True,
         usage="For a new file, or to rewrite one that you have read. To change a part, edit it instead.",

@@ -4,14 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn
 
-from typing_extensions import TypeVar
+from typing_extensions import TypeForm, TypeVar
 
+from sekisho.errors import DefinitionError
 from sekisho.transcript import Call, Entry, Label, Usage
 
 if TYPE_CHECKING:
     from sekisho.tools.contract import Tool, ToolLike
 
 State = TypeVar("State", default=Any)
+T = TypeVar("T")
 
 
 class Context(ABC, Generic[State]):
@@ -27,11 +29,14 @@ class Context(ABC, Generic[State]):
     @property
     @abstractmethod
     def calls(self) -> Sequence[Call]:
-        """The calls completed so far in this thread, by any route, oldest first."""
+        """Copies of the calls completed so far in this thread, by any route, oldest first.
+
+        A write that may have taken effect counts as completed until someone says that it did not, so totals hold.
+        """
 
     @abstractmethod
     def result_of(self, call: Call) -> Any:
-        """What one of `calls` returned, as JSON data or text; None where it was withheld."""
+        """What one of `calls` returned, as JSON data or text; None where that is withheld or unknown."""
 
     @property
     @abstractmethod
@@ -69,18 +74,27 @@ class Context(ABC, Generic[State]):
 
     @abstractmethod
     def disable_tool(self, name: str) -> None:
-        """Hide a tool and refuse calls of it: for this step in `before_prompt`, elsewhere for the rest of the run."""
+        """Hide a tool and refuse calls of it.
+
+        In `before_prompt` and in a view policy this lasts for the step. Elsewhere it lasts for the rest of the run, and
+        binds every agent in it.
+        """
 
     @abstractmethod
     def deny(self, reason: str) -> NoReturn:
         """Refuse this call, result, change or answer. The model is told why, and goes on."""
 
     @abstractmethod
-    def require_approval(self, reason: str) -> None:
-        """Let this call run only once a person has approved its arguments.
+    def require_approval(self, reason: str, *, role: str = "") -> None:
+        """Let this call run only once a person has approved its arguments, for this reason.
 
-        In a guard this returns, so that the checks after it still apply. In a tool it returns only if approved.
+        Each `role` is a question of its own. In a guard this returns, so that the checks after it still apply. In a
+        tool it returns only if approved.
         """
+
+    def ask(self, question: str, answer_type: TypeForm[T], *, role: str = "") -> T:
+        """In a tool, pause until someone answers with a value of this type. The tool then starts again from the top."""
+        raise DefinitionError("ctx.ask is for tools. A rule can use ctx.require_approval.")
 
     @abstractmethod
     def terminate(self, reason: str) -> NoReturn:

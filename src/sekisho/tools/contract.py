@@ -87,6 +87,7 @@ class Tool:
     recoveries: list[Callback] = field(default_factory=list)
     _quarantined: bool = False
     _subagent: Any = None
+    _shares_files: bool = False  # It can read what other such tools wrote. Tools that run code always can.
 
     def __post_init__(self) -> None:
         checks = {
@@ -144,6 +145,10 @@ class Tool:
     def labels(self) -> frozenset[Label]:
         marks: dict[Label, bool] = {"untrusted": self.untrusted, "private": self.private}
         return frozenset(label for label, marked in marks.items() if marked)
+
+    @cached_property
+    def _touches_files(self) -> bool:
+        return self._shares_files or self.language is not None
 
     @cached_property
     def spec(self) -> ToolSpec:

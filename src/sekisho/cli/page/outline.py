@@ -123,7 +123,7 @@ class Outline:
             case t.Finished() | t.Resumed():
                 agent.finished = entry if isinstance(entry, t.Finished) else None
                 rows.append(event)
-            case t.Suspended():
+            case t.Suspended() | t.Prepared():
                 pass
             case _:
                 rows.append(event)

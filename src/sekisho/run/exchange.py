@@ -3,63 +3,67 @@
 import functools
 from collections.abc import Sequence
 
-from sekisho.harness import sizes
-from sekisho.harness.budget import OverBudget, charge
-from sekisho.harness.conversation import Conversation
-from sekisho.harness.frame import Frame
-from sekisho.harness.ledger import ASIDE, STEP, Ledger
-from sekisho.harness.run import Halted, Run
+from sekisho.journal import codec
 from sekisho.models.base import Model, Request
 from sekisho.models.errors import ContentFilterError, ContextLengthError, ModelError
-from sekisho.transcript import Delta, Failed, Message, Reply, Requested, Revised, Usage, new_id
+from sekisho.run import sizes
+from sekisho.run.account import OverBudget, charge
+from sekisho.run.calls import ASIDE, STEP
+from sekisho.run.conversation import Conversation
+from sekisho.run.ledger import Ledger
+from sekisho.run.run import Halted, Run
+from sekisho.run.scope import AgentScope
+from sekisho.transcript import Delta, Failed, Finished, Message, Reply, Requested, Revised, Usage, new_id
 
 FILTERED = "[Removed: the provider's content filter refused it.]"
 
 
-async def exchange(frame: Frame, model: Model, request: Request, aside: str = "") -> Reply:
+async def exchange(scope: AgentScope, model: Model, request: Request, aside: str = "") -> Reply:
     """`aside` names the purpose of a call that is no part of the conversation. The caller saves the reply."""
-    run, scope = frame.run, f"{frame.scope}{ASIDE}{aside}" if aside else frame.scope
-    requested = _difference(run.ledger, run.ledger.conversations[scope], model, request)
-    reserved = await _reserve(frame, model, request, requested, run.ledger.conversations[scope])
+    run, parent = scope.run, f"{scope.id}{ASIDE}{aside}" if aside else scope.id
+    requested = _difference(run.ledger, run.ledger.conversations[parent], model, request)
+    reserved = await _reserve(scope, model, request, requested, run.ledger.conversations[parent])
     spent = Usage()
     try:
-        frame.check()
-        if frame.account.counts_tokens:
+        scope.check()
+        if scope.account.counts_tokens:
             request = request.replace(
                 max_tokens=min(request.max_tokens or reserved.output_tokens, reserved.output_tokens)
             )
             requested = requested.replace(reserved=reserved, max_tokens=request.max_tokens)
-        run.add(requested.replace(disabled=tuple(sorted(frame.disabled))), scope)
+        run.add(requested.replace(disabled=tuple(sorted(scope.disabled))), parent)
         if requested.reserved:
             await run.save()  # If we crash now, the reply may be billed without our ever seeing it.
         spent = reserved
-        on_delta = functools.partial(_forward, run, scope) if run.listener and not aside else None
-        reply = await (run.stand_in.respond(scope) if run.stand_in else model.respond(request, on_delta))
+        on_delta = functools.partial(_forward, run, parent) if run.listener and not aside else None
+        reply = await (run.replay.reply(parent) if run.replay else model.respond(request, on_delta))
         reply = _keepable(run.ledger, model, reply, aside)
         spent = charge(requested.reserved, reply.usage)
-        return run.add(reply, scope)
+        return run.add(reply, parent)
     except ModelError as error:
         spent = Usage()
-        _record_failure(frame, scope, request, error)
+        _record_failure(scope, parent, request, error)
         raise
     finally:
-        frame.account.settle(reserved, spent)
+        scope.account.settle(reserved, spent)
 
 
-def _forward(run: Run, scope: str, delta: Delta) -> None:
+def _forward(run: Run, parent: str, delta: Delta) -> None:
     if run.listener:
-        run.listener(delta.replace(parent=scope) if scope else delta)
+        run.listener(delta.replace(parent=parent) if parent else delta)
 
 
-async def _reserve(frame: Frame, model: Model, request: Request, requested: Requested, side: Conversation) -> Usage:
+async def _reserve(
+    scope: AgentScope, model: Model, request: Request, requested: Requested, side: Conversation
+) -> Usage:
     def whole() -> int:
         return sizes.bound((*request.messages, *sizes.fixed_parts(request))) + sizes.PREAMBLE_BOUND
 
     def input_bound() -> int:
         before, counted = side.requested, side.answered_with
-        if not (before and counted and counted.input_tokens and before.model == model.name):
-            return whole()
-        if requested.instructions is not None or requested.tools is not None:
+        same_tokenizer = before is not None and before.model == model.name and model._one_tokenizer
+        same_preamble = requested.instructions is None and requested.tools is None
+        if not (counted and counted.input_tokens and same_tokenizer and same_preamble):
             return whole()
         # The provider has counted the part that is sent again, which is far closer than counting bytes.
         new = (*request.messages[requested.keep :], *request.notes, request.output or "")
@@ -67,11 +71,11 @@ async def _reserve(frame: Frame, model: Model, request: Request, requested: Requ
         return bound if requested.keep == len(side.sent) else min(bound, whole())
 
     try:
-        return await frame.account.reserve(model, input_bound)
+        return await scope.account.reserve(model, input_bound)
     except OverBudget as error:
-        while frame.account is not error.account and frame.above:
-            frame = frame.above
-        frame.exhausted = str(error)
+        while scope.account is not error.account and scope.above:
+            scope = scope.above
+        scope.over_budget = Finished("exhausted", str(error), cause="budget")
         raise Halted from None
 
 
@@ -102,7 +106,7 @@ def _shared_length(old: list[Message], new: Sequence[Message]) -> int:
 
 def _keepable(ledger: Ledger, model: Model, reply: Reply, aside: str) -> Reply:
     """Some servers give every call the same id, or none. A thread needs each to have its own."""
-    calls, seen = [], set()
+    reply, calls, seen = codec.prepare(reply)[0], [], set()  # A model of the user's own may fill in any types.
     for call in () if aside else reply.calls:
         if not 0 < len(call.id) <= 128 or call.id in ledger.calls or call.id in seen or {ASIDE, STEP} & set(call.id):
             call = call.replace(id=new_id())
@@ -112,13 +116,13 @@ def _keepable(ledger: Ledger, model: Model, reply: Reply, aside: str) -> Reply:
     return reply.replace(calls=tuple(calls), usage=usage, model=reply.model or model.name)
 
 
-def _record_failure(frame: Frame, scope: str, request: Request, error: ModelError) -> None:
+def _record_failure(scope: AgentScope, parent: str, request: Request, error: ModelError) -> None:
     too_long = isinstance(error, ContextLengthError) and sizes.tokens((*request.messages, *sizes.fixed_parts(request)))
-    frame.run.add(Failed(str(error), int(too_long)), scope)
-    if isinstance(error, ContentFilterError) and scope == frame.scope:
+    scope.run.add(Failed(str(error), int(too_long)), parent)
+    if isinstance(error, ContentFilterError) and parent == scope.id:
         # What is new since the last reply would have every later request of the thread refused too.
-        for message in frame.conversation.messages[::-1]:
+        for message in scope.conversation.messages[::-1]:
             if isinstance(message, Reply):
                 break
-            if (position := frame.ledger.position(message)) is not None:
-                frame.add(Revised(position, FILTERED))
+            if (position := scope.ledger.position(message)) is not None:
+                scope.add(Revised(position, FILTERED, filtered=True))

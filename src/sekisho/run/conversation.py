@@ -1,13 +1,18 @@
 """One agent's side of a transcript: the messages that it has exchanged, and where its turn stands."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from sekisho.harness import sizes
+import msgspec
+
+from sekisho.run import sizes
+from sekisho.run.calls import CallState
 from sekisho.transcript import Finished, Message, Reply, Requested, Started, Summary, ToolResult, ToolSpec, Usage, User
 
 TELLING_TOKENS = 500  # In a smaller request, what a provider adds of its own would pass for dense text.
 MAX_DENSITY = 4.0
+MAX_SAME_FAILURES = 4
 
 
 @dataclass(slots=True)
@@ -27,10 +32,18 @@ class Conversation:
     prompt: User | None = None  # As it was given.
     turn_start: int = 0
     accepted: bool = False  # The prompt got past `before_prompt`.
+    seconds_before: float = 0.0  # What the run had taken when the turn began.
+    setbacks: int = 0  # Replies sent back since a call last succeeded.
+    failures: Counter[bytes] = field(default_factory=Counter)  # By tool and arguments, since the last write.
+    stuck_on: ToolResult | None = None  # The result of a call that has failed too often.
+
+    # The current step, which lasts until its reply's calls have their results.
+    prepared_at: int | None = None  # The position at which it began.
+    disabled: frozenset[str] = frozenset()
     open_reply: Reply | None = None  # The reply whose calls or answer are being dealt with.
     offered: tuple[ToolSpec, ...] | None = None  # What `open_reply` could choose from; None if no model wrote it.
-    setbacks: int = 0  # Replies sent back since a call last succeeded.
-    disabled: set[str] = field(default_factory=set)
+    calls: list[CallState] = field(default_factory=list)  # Those of `open_reply`.
+    results_due: int = 0
 
     # The latest request.
     requested: Requested | None = None
@@ -46,27 +59,62 @@ class Conversation:
         """The turn's prompt, as models see it."""
         return self.messages[self.turn_start]
 
-    def begin_turn(self, started: Started) -> None:
+    def begin_turn(self, started: Started, seconds: float) -> None:
         if not self.accepted:  # A prompt that was refused must not reach the model as history.
             self.tokens -= sizes.tokens(self.messages[self.turn_start :])
             del self.messages[self.turn_start :]
         self.started, self.finished, self.open_reply, self.offered = started, None, None, None
-        self.turn_start, self.accepted, self.setbacks, self.disabled = len(self.messages), False, 0, set()
+        self.turn_start, self.accepted, self.seconds_before = len(self.messages), False, seconds
+        self.setbacks, self.failures, self.stuck_on = 0, Counter(), None
+        self._end_step()
         self.state = self.state | started.state
 
     def add(self, message: Message) -> None:
         self.messages.append(message)
         self.tokens += sizes.size(message).estimate
 
+    def prepare_step(self, position: int, disabled: tuple[str, ...]) -> None:
+        self.prepared_at = self.prepared_at or position
+        if disabled:
+            self.disabled = self.disabled.union(disabled)
+
+    def add_reply(self, reply: Reply, calls: list[CallState]) -> None:
+        self.add(reply)
+        self.open_reply, self.calls, self.results_due = reply, calls, len(calls)
+        if not calls:
+            self._end_step()
+
     def add_result(self, result: ToolResult) -> None:
-        """Reads finish in any order, but some providers pair results with calls by position."""
         self.add(result)
-        if self.open_reply and len(self.open_reply.calls) > 1:
-            ids = [call.id for call in self.open_reply.calls]
-            count = next(n for n, message in enumerate(reversed(self.messages)) if type(message) is not ToolResult)
-            if count == len(ids):
-                results = {each.call_id: each for each in self.messages[-count:] if isinstance(each, ToolResult)}
-                self.messages[-count:] = [results[call_id] for call_id in ids]
+        self.results_due -= 1
+        if result.status == "ok":
+            self.setbacks = 0
+        if not self.results_due:
+            self._order_results()
+            self._count_failures()
+            self._end_step()
+
+    def _order_results(self) -> None:
+        """Reads finish in any order, but some providers pair results with calls by position."""
+        if (count := len(self.calls)) > 1:
+            results = {each.call_id: each for each in self.messages[-count:] if isinstance(each, ToolResult)}
+            self.messages[-count:] = [results[state.call.id] for state in self.calls]
+
+    def _count_failures(self) -> None:
+        assert self.open_reply
+        failed = {}
+        for call, state in zip(self.open_reply.calls, self.calls, strict=True):
+            if state.result and state.result.status in ("error", "denied"):
+                failed[msgspec.json.encode([call.name, call.args, call.malformed], order="sorted")] = state.result
+            elif state.called and state.called.effect != "read":  # The world has changed, so a failed call may work.
+                self.failures.clear()
+        for key, result in failed.items():
+            self.failures[key] += 1
+            if self.failures[key] >= MAX_SAME_FAILURES:
+                self.stuck_on = result
+
+    def _end_step(self) -> None:
+        self.prepared_at, self.disabled = None, frozenset()
 
     def send(self, keep: int, added: list[Message]) -> None:
         self.sent_tokens += sizes.tokens(added) - sizes.tokens(self.sent[keep:])

@@ -6,46 +6,15 @@ is resumed in another process knows exactly what the first one knew.
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 
 from sekisho import transcript as t
-from sekisho.harness import sizes
-from sekisho.harness.budget import charge
-from sekisho.harness.conversation import Conversation
 from sekisho.models.base import Request
-
-ASIDE = "#"  # In a parent id, marks an agent's model calls that are no part of its conversation, such as summaries.
-STEP = "/"  # In a call id, separates a calling tool's id from that of its step.
-
-
-@dataclass(slots=True)
-class CallState:
-    """How far one call has come."""
-
-    call: t.Call
-    parent: str
-    from_model: bool = False
-    called: t.Called | None = None
-    interrupted: bool = False  # It started, and is not known to have stopped cleanly.
-    held: t.Verdict | None = None
-    answer: bool | None = None  # To `held`.
-    approvals: tuple[t.Verdict, ...] = ()
-    result: t.ToolResult | None = None
-    children: list["CallState"] = field(default_factory=list)
-
-    @property
-    def in_doubt(self) -> bool:
-        return self.interrupted and self.called is not None and self.called.effect == "write"
-
-    def answer_to(self, kind: str) -> bool | None:
-        return self.answer if self.held and self.held.kind == kind else None
-
-    def descendants(self) -> Iterator["CallState"]:
-        """Innermost first."""
-        for child in self.children:
-            yield from child.descendants()
-            yield child
+from sekisho.run import sizes
+from sekisho.run.account import charge
+from sekisho.run.calls import CallState, CallTree, Question
+from sekisho.run.conversation import Conversation
+from sekisho.run.labels import LabelLedger
 
 
 @functools.cache
@@ -57,13 +26,14 @@ class Ledger:
     def __init__(self, entries: Iterable[t.Entry] = ()) -> None:
         self.entries: list[t.Entry] = []
         self.conversations: defaultdict[str, Conversation] = defaultdict(Conversation)
-        self.calls: dict[str, CallState] = {}
-        self.completed: list[t.Call] = []
+        self.calls = CallTree()
+        self.labels = LabelLedger(self.calls)
+        self.questions: dict[str, Question] = {}
         self.succeeded: set[str] = set()
-        self.unresolved: list[t.Call] = []  # Writes left uncertain by earlier runs.
         self.specs: dict[str, t.ToolSpec] = {}
-        self.changes = 0  # Goes up whenever a guard might now answer differently.
-        self._labels: defaultdict[str, set[t.Label]] = defaultdict(set)
+        self.changes = 0  # Goes up whenever a rule might now answer differently.
+        self._completed: dict[str, t.Call] = {}
+        self._unresolved: list[t.Call] = []  # Writes that ended uncertain, and of which nothing has been said since.
         self._messages: dict[int, t.Message] = {}
         self._positions: dict[int, int] = {}
         self._begin_run()
@@ -73,6 +43,7 @@ class Ledger:
     def _begin_run(self) -> None:
         self.open: dict[str, CallState] = {}
         self.starts: Counter[str] = Counter()
+        self.disabled: dict[str, set[str]] = {}  # By tool: the ids of the calls that disabled it.
         self.usage: defaultdict[str, t.Usage] = defaultdict(t.Usage)
         self.charged: defaultdict[str, t.Usage] = defaultdict(t.Usage)
         self.termination: t.Verdict | None = None
@@ -86,18 +57,22 @@ class Ledger:
         self.entries.append(entry)
         _handler(type(entry))(self, entry)
 
-    def lineage(self, parent: str) -> Iterator[str]:
-        """A parent id, then each one above it."""
-        yield parent
-        while parent:
-            parent = parent.rpartition(ASIDE)[0] if parent not in self.calls else self.calls[parent].parent
-            yield parent
+    def open_within(self, parent: str) -> list[CallState]:
+        """The calls with no result yet, at any depth under a parent."""
+        return [state for state in self.open.values() if parent in self.calls.lineage(state.parent)]
 
-    def labels_within(self, parent: str) -> frozenset[t.Label]:
-        return frozenset(self._labels.get(parent, ()))
+    def calls_made(self, apart_from: t.Call | None = None) -> list[t.Call]:
+        """The calls that completed, or may have. No call is counted against itself, or against its own repeat."""
+        unsettled = (state.call for state in self.open.values() if state.phase in _MAY_HAVE_HAPPENED)
+        made = [*self._completed.values(), *unsettled]
+        if apart_from is None:
+            return made
+        same = {apart_from.id, *(each.id for each in self.unresolved_like(apart_from))}
+        return [call for call in made if call.id not in same]
 
-    def labels_reaching(self, parent: str) -> frozenset[t.Label]:
-        return frozenset(label for each in self.lineage(parent) for label in self._labels.get(each, ()))
+    def unresolved_like(self, call: t.Call) -> list[t.Call]:
+        """The writes with this tool and these arguments that ended uncertain."""
+        return [each for each in self._unresolved if (each.name, each.args) == (call.name, call.args)]
 
     def position(self, message: t.Message) -> int | None:
         """Where this very message stands in the transcript, if it does."""
@@ -113,8 +88,12 @@ class Ledger:
             tuple(side.sent), side.instructions, side.tools, sent.notes, output, sent.tool_choice, sent.max_tokens
         )
 
+    @property
+    def _latest(self) -> int:
+        return len(self.entries) - 1
+
     def _keep(self, message: t.Message, position: int | None = None) -> Conversation:
-        position = len(self.entries) - 1 if position is None else position
+        position = self._latest if position is None else position
         self._messages[position], self._positions[id(message)] = message, position
         return self.conversations[message.parent]
 
@@ -125,14 +104,21 @@ class Ledger:
                 self.calls[parent].children.append(self.calls[call.id])
         return self.calls[call.id]
 
+    # Runs and sub-agents
+
     def _on_started(self, entry: t.Started) -> None:
-        self.conversations[entry.parent].begin_turn(entry)
+        self.conversations[entry.parent].begin_turn(entry, self.seconds)
+        self.labels.note_state(entry)
 
     def _on_resumed(self, entry: t.Resumed) -> None:
         self.conversations[entry.parent].finished = None
+        for state in () if entry.parent else self.open.values():
+            state.happen("resume")
 
     def _on_finished(self, entry: t.Finished) -> None:
         self.conversations[entry.parent].finished = entry
+
+    # Messages
 
     def _on_user(self, entry: t.User) -> None:
         side = self._keep(entry)
@@ -153,13 +139,25 @@ class Ledger:
     def _on_summary(self, entry: t.Summary) -> None:
         self.conversations[entry.parent].summary = entry
 
+    # What rules and tools change
+
+    def _on_prepared(self, entry: t.Prepared) -> None:
+        self.conversations[entry.parent].prepare_step(self._latest, entry.disabled)
+
     def _on_disabled(self, entry: t.Disabled) -> None:
-        self.conversations[entry.parent].disabled.add(entry.name)
+        self.disabled.setdefault(entry.name, set()).add(entry.call_id)
 
     def _on_statechange(self, entry: t.StateChange) -> None:
         side = self.conversations[entry.parent]
         side.state = {key: value for key, value in (side.state | entry.changes).items() if key not in entry.removed}
+        self.labels.note_state(entry)
         self.changes += 1
+
+    def _on_labelled(self, entry: t.Labelled) -> None:
+        self.labels.note_read(entry.parent, entry.labels)
+        self.changes += 1
+
+    # Requests to models
 
     def _on_requested(self, entry: t.Requested) -> None:
         side = self.conversations[entry.parent]
@@ -172,6 +170,7 @@ class Ledger:
             side.tool_tokens = sizes.tokens(side.tools)
         side.requested, side.answered_with, side.offered = entry, None, side.tools
         side.open_reply, side.accepted = None, True
+        side.prepare_step(self._latest, entry.disabled)
         if entry.reserved:  # Counts as spent until a reply or an error says otherwise.
             self._charge(entry.parent, entry.reserved)
 
@@ -185,17 +184,14 @@ class Ledger:
         side = self._keep(entry)
         if entry.usage.requests:
             self._charge(entry.parent, charge(self._refund(side), entry.usage))
-            for parent in self.lineage(entry.parent):
+            for parent in self.calls.lineage(entry.parent):
                 self.usage[parent] += entry.usage
             side.answered_with = entry.usage
             side.calibrate(entry.usage.input_tokens)
-        side.add(entry)
-        side.open_reply = entry
-        for call in entry.calls:
-            self._track(call, entry.parent, from_model=True)
+        side.add_reply(entry, [self._track(call, entry.parent, from_model=True) for call in entry.calls])
 
     def _charge(self, parent: str, usage: t.Usage) -> None:
-        for each in self.lineage(parent):
+        for each in self.calls.lineage(parent):
             self.charged[each] += usage
 
     def _refund(self, side: Conversation) -> t.Usage | None:
@@ -205,48 +201,57 @@ class Ledger:
         self._charge(side.requested.parent, refund)
         return held
 
+    # Calls
+
     def _on_verdict(self, entry: t.Verdict) -> None:
         if entry.kind == "terminate":
             self.termination = self.termination or entry
-        if entry.call:
-            state = self._track(entry.call, entry.parent)
-            if entry.kind in ("approval", "uncertain"):
-                state.held, state.answer = entry, None
+        if entry.call is None:
+            return
+        state = self._track(entry.call, entry.parent)
+        if entry.kind not in ("deny", "terminate"):
+            question = Question(entry.id or entry.call.id, entry.call, entry)  # Format 1 gave questions no ids.
+            self.questions[question.id] = question
+            state.ask(question)
+            self.changes += state.in_doubt
 
     def _on_decision(self, entry: t.Decision) -> None:
-        state = self.calls[entry.call_id]
-        state.answer = entry.answer
-        if state.held and state.held.kind == "approval" and entry.answer:
-            state.approvals += (state.held,)
-        if state.held and state.held.kind == "uncertain" and (call := state.held.call):
-            state.interrupted = state.interrupted and entry.answer
-            self.unresolved = [each for each in self.unresolved if (each.name, each.args) != (call.name, call.args)]
+        state, question = self.calls[entry.call_id], self.questions[entry.question or entry.call_id]
+        if state.phase == "duplicate":  # The answer is about the earlier write. From here on, this call stands for it.
+            for earlier in self.unresolved_like(question.call):
+                self._unresolved.remove(earlier)
+                del self._completed[earlier.id]
+        state.close_question(question, entry)
+        self.changes += 1
+
+    def _on_withdrawn(self, entry: t.Withdrawn) -> None:
+        self.calls[entry.call_id].close_question(self.questions[entry.question], entry)
 
     def _on_called(self, entry: t.Called) -> None:
         state = self._track(entry.call, entry.parent)
         self.starts[entry.call.name] += state.called is None
-        state.called, state.interrupted, state.held, state.answer = entry, True, None, None
+        state.start(entry, self._latest)
         if state.from_model:
             self.conversations[entry.parent].accepted = True
 
     def _on_suspended(self, entry: t.Suspended) -> None:
-        self.calls[entry.call_id].interrupted = False
+        self.calls[entry.call_id].happen("suspend")
 
     def _on_toolresult(self, entry: t.ToolResult) -> None:
         state = self._track(t.Call(entry.call_id, entry.name), entry.parent)
         del self.open[entry.call_id]
-        state.result, state.interrupted = entry, False
-        call = state.called.call if state.called else (state.held and state.held.call) or state.call
-        if entry.status in ("ok", "withheld"):
-            self.completed.append(call)
-        elif entry.status == "uncertain":
-            self.unresolved.append(call)
-        if entry.status == "ok":
+        state.end(entry, self._latest)
+        if entry.status in ("ok", "withheld", "uncertain"):
+            self._completed[entry.call_id] = state.call
+        if entry.status == "uncertain":
+            self._unresolved.append(state.call)
+        elif entry.status == "ok":
             self.succeeded.add(entry.name)
-        if entry.labels:
-            self._labels[entry.parent].update(entry.labels)
+        self.labels.note_result(state, entry)
         self.changes += state.called is not None or entry.status == "ok"
         if state.from_model:
-            side = self._keep(entry)
-            side.add_result(entry)
-            side.setbacks = 0 if entry.status == "ok" else side.setbacks
+            shown = entry.replace(text=f"{entry.text}\n{entry.remark}") if entry.remark else entry
+            self._keep(shown).add_result(shown)
+
+
+_MAY_HAVE_HAPPENED = ("interrupted", "uncertain", "confirmed")

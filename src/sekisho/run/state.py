@@ -3,13 +3,12 @@
 import functools
 import typing
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import pydantic
 
 from sekisho.errors import SekishoError
-from sekisho.harness.conversation import Conversation
 from sekisho.tools.arguments import describe
 from sekisho.transcript import StateChange
 
@@ -48,10 +47,16 @@ def dump(state: Any, type_: Any) -> dict[str, Any]:
     return stored
 
 
+class Holder(Protocol):
+    @property
+    def state(self) -> dict[str, Any]:
+        """The state as it is stored. It is replaced on each change, never changed in place."""
+
+
 class Draft:
     """One call's or hook's copy of an agent's state."""
 
-    def __init__(self, scope: str, holder: Conversation, type_: Any) -> None:
+    def __init__(self, scope: str, holder: Holder, type_: Any) -> None:
         self.scope, self.type, self._holder = scope, type_, holder
         self._base = holder.state
         self.value = load(self._base, type_)

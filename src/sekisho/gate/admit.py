@@ -1,0 +1,98 @@
+"""Bringing calls to the point where they may start: verdicts, questions, and the approver's answers."""
+
+from collections.abc import Sequence
+
+from sekisho.concurrency import invoke
+from sekisho.gate import recovery
+from sekisho.gate.call import GatedCall
+from sekisho.gate.deliver import deliver_confirmed
+from sekisho.gate.judge import judge
+from sekisho.gate.outcome import Allowed, Held, Outcome, Refused, record
+from sekisho.run import questions
+from sekisho.run.calls import Question
+from sekisho.run.run import Paused, log, pending_of
+from sekisho.transcript import Verdict
+
+MAX_APPROVER_QUESTIONS = 100  # About one call. It stops an approver that says yes to a reason that keeps changing.
+
+
+async def admit(calls: Sequence[GatedCall], later: Sequence[GatedCall] = ()) -> list[GatedCall]:
+    """Those of the calls that may start, each judged since the last thing that could change its verdict.
+
+    Raises `Paused` while a question is open about any of them, or about one of the `later` calls of their batch.
+    """
+    scope = calls[0].scope
+    while True:
+        for call in calls:
+            await _decide(call)
+        scope.check()
+        if not any(call.waits_for for call in (*calls, *later)):
+            return [call for call in calls if call.phase != "ended"]
+        if any(call.phase == "held" for call in (*calls, *later)):
+            await _look_ahead(later)
+        if waiting := [call for call in (*calls, *later) if call.waits_for]:
+            answered = [await _ask_approver(call, question) for call in waiting for question in call.waits_for]
+            if not any(answered):
+                raise Paused
+
+
+async def _decide(call: GatedCall) -> None:
+    """Take a call as far as it can go without starting. Each phase has one thing to do."""
+    if call.judged_at == call.scope.ledger.changes or call.scope.must_halt:
+        return
+    call.is_allowed = False
+    match call.phase:
+        case "ready" | "held" | "running" | "suspended":
+            outcome: Outcome = await judge(call)
+            record(call, outcome := recovery.unless_repeat(call) if isinstance(outcome, Allowed) else outcome)
+            call.is_allowed = isinstance(outcome, Allowed)
+        case "uncertain" if call.was_attempted:
+            pass  # Its request may still be on its way, so not even an idempotent write is tried again at once.
+        case "writing" | "interrupted" | "uncertain":
+            await recovery.recover(call)
+            if call.state.phase == "ready":
+                await _decide(call)
+        case "rejected":
+            record(call, _rejection(call))
+        case "confirmed":
+            await deliver_confirmed(call)
+        case "duplicate" | "asking" | "ended":
+            pass  # Only an answer moves the first two on.
+
+
+def _rejection(call: GatedCall) -> Refused:
+    question = call.state.answered
+    assert question and question.decision
+    reason = f"A person rejected this call. {question.decision.reason}".strip()
+    return Refused(Verdict("deny", reason, ("approval",), question.call), f"Denied: {reason}")
+
+
+async def _look_ahead(later: Sequence[GatedCall]) -> None:
+    """Ask now what the rest of the batch will need, so that one pause reports it all. Refusals wait for their turn."""
+    for call in later:
+        if call.phase in ("ready", "held") and call.judged_at != call.scope.ledger.changes:
+            judgement = await judge(call)
+            record(call, judgement if isinstance(judgement, Held) else Allowed())
+            call.judged_at, call.is_allowed = -1, False
+
+
+async def _ask_approver(call: GatedCall, question: Question) -> bool:
+    """True if the agent's approver has answered. If it fails, the question stays open."""
+    run, approver = call.run, call.scope.approver
+    was_asked, is_endless = question.id in call.put_to_approver, len(call.state.questions) > MAX_APPROVER_QUESTIONS
+    if approver is None or was_asked or is_endless or not question.is_open:
+        return False
+    call.put_to_approver.add(question.id)
+    await run.save()
+    try:
+        async with run.asking:
+            answer = await invoke(approver, pending_of(question).replace(call=run.typed(question.call, call.tool)))
+        # An approver that says True to everything means "run it", never "it took effect".
+        if answer is None or (isinstance(answer, bool) and question.verdict.kind != "approval"):
+            return False
+        questions.check_edit(call.tool, question, decision := questions.decision_for(question, answer))
+    except Exception:
+        log.exception("The approver failed, so the question stays open.")
+        return False
+    run.add(decision, call.caller.parent)
+    return True

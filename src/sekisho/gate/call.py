@@ -1,0 +1,98 @@
+"""A call on its way through the gate."""
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from sekisho.errors import ToolError
+from sekisho.run import arguments
+from sekisho.run.arguments import Validated
+from sekisho.run.calls import CallState, Phase, Question
+from sekisho.run.run import Run
+from sekisho.run.scope import AgentScope, Caller
+from sekisho.tools.contract import Tool
+from sekisho.transcript import Call, Verdict
+
+
+@dataclass(slots=True, eq=False)
+class GatedCall:
+    """It holds only what this process has worked out from the transcript, and can work out again."""
+
+    caller: Caller
+    asked: Call
+    tool: Tool
+    from_model: bool
+    validated: Validated | None = None
+    guards: tuple[str, ...] = ()
+    judged_at: int = -1  # The ledger's count of changes at its latest verdict.
+    is_allowed: bool = False  # By that verdict.
+    was_attempted: bool = False
+    put_to_approver: set[str] = field(default_factory=set)  # Ids of questions.
+
+    @property
+    def id(self) -> str:
+        return self.asked.id
+
+    @property
+    def scope(self) -> AgentScope:
+        return self.caller.scope
+
+    @property
+    def run(self) -> Run:
+        return self.caller.scope.run
+
+    @property
+    def state(self) -> CallState:
+        """A step that nothing has been recorded of yet gets a blank one."""
+        return self.caller.scope.ledger.calls.get(self.asked.id) or CallState(self.shown, self.caller.parent)
+
+    @property
+    def phase(self) -> Phase:
+        return self.state.phase
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """The arguments as the tool takes them."""
+        return self.validated.typed if self.validated else {}
+
+    @property
+    def shown(self) -> Call:
+        """The call as the transcript has it."""
+        return Call(self.asked.id, self.asked.name, self.validated.plain if self.validated else {})
+
+    @property
+    def waits_for(self) -> list[Question]:
+        return [] if self.is_allowed else self.state.open_questions
+
+    def take_arguments(self) -> None:
+        """Validate the arguments. Raises `ToolError`.
+
+        A call that has been shown to a person, or has started, goes on with the arguments that it had then, which may
+        have been rewritten, or hold defaults that were made up on the spot.
+        """
+        state = self.state
+        if not (state.called or state.questions):
+            self.validated = arguments.validate(self.tool, self.asked.args, from_json=self.from_model)
+            return
+        with contextlib.suppress(ToolError):  # The record cannot give back a secret, and the request can.
+            self.validated = arguments.validate(self.tool, self.asked.args, from_json=self.from_model)
+        if self.validated is None or self.validated.plain != state.call.args:
+            self.validated = arguments.restore(self.tool, state.call)
+
+    def is_approved(self, wanted: Verdict) -> bool:
+        """An approval covers the role that was asked, and the arguments and reasons that it was shown."""
+        shown: set[str] = set()
+        for question in self.state.questions:
+            asked = question.verdict
+            if question.is_granted and (asked.kind, asked.role) == ("approval", wanted.role) and self._covers(question):
+                shown.update((asked.reason, *asked.reasons))
+        return wanted.reason in shown or shown.issuperset(wanted.reasons or (wanted.reason,))
+
+    def _covers(self, question: Question) -> bool:
+        assert question.decision
+        if not question.decision.args:
+            return question.call == self.shown
+        try:
+            return arguments.edit(self.tool, question.call, question.decision.args).plain == self.shown.args
+        except ToolError:
+            return False

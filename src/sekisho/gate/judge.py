@@ -1,0 +1,149 @@
+"""Guarantees 1 and 3: the verdict on one call, reached on exactly the arguments that the tool would get."""
+
+import contextlib
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from sekisho.errors import ToolError
+from sekisho.gate import offer
+from sekisho.gate.call import GatedCall
+from sekisho.gate.context import RuleContext
+from sekisho.gate.outcome import Allowed, Held, Invalid, Judgement, Refused, refused_by
+from sekisho.gate.rules import consult
+from sekisho.gate.ruling import Ruling
+from sekisho.run import arguments
+from sekisho.run.calls import CallState, Question
+from sekisho.run.state import StateError
+from sekisho.text import clip
+from sekisho.transcript import Call, Verdict
+
+MAX_REWRITES = 8
+
+
+async def judge(call: GatedCall) -> Judgement:
+    """Records nothing, but for the tools that the rules disable."""
+    call.judged_at, state = call.scope.ledger.changes, call.state
+    if refusal := unavailable(call):
+        return refusal
+    if call.asked.malformed is not None:
+        return Invalid(f"The arguments are not a valid JSON object: {clip(call.asked.malformed, 300)}")
+    try:
+        call.take_arguments()
+    except ToolError as error:
+        return Invalid(str(error))
+    if state.edit and (asked_again := _take_edit(call, state.edit)):
+        return asked_again
+    hooks = call.scope.hooks["before_tool"]
+    call.guards = (*(hook.name for hook in hooks), *(guard.name for guard in call.tool.guards))
+    if not call.guards or _is_under_way(state):
+        return Allowed()
+    ruling = await _ask_rules(call)
+    if ruling.refusal():
+        return refused_by(ruling)
+    unanswered = [question for question in ruling.questions() if not call.is_approved(question)]
+    return Held(unanswered) if unanswered else Allowed()
+
+
+def unavailable(call: GatedCall) -> Refused | None:
+    """The refusal of a call whose tool is hidden, or ruled out by its own contract."""
+    scope, name = call.scope, call.tool.name
+    if _is_disabled(call):
+        text = offer.no_such_tool(scope, name) if call.from_model else offer.no_such_step(name)
+        return Refused(Verdict("deny", text, ("disable_tool",)), text)
+    if (unmet := offer.unmet_term(scope, call.tool)) and not call.state.called:
+        return Refused(Verdict("deny", unmet, ("contract",)), f"Denied: {unmet}")
+    if call.from_model and not offer.was_in_request(scope, name):
+        text = offer.no_such_tool(scope, name)
+        return Refused(Verdict("deny", text, ("view",)), text)
+    return None
+
+
+def _is_disabled(call: GatedCall) -> bool:
+    if call.tool.name in call.scope.disabled_for_step:
+        return True
+    disabled_by = call.scope.ledger.disabled.get(call.tool.name)
+    return bool(disabled_by and disabled_by != {call.id} and not _is_under_way(call.state))
+
+
+def _is_under_way(state: CallState) -> bool:
+    """Whether a call is only being entered again. Had the run not stopped, no rule would be asked about it now.
+
+    Its own steps have changed the world since it passed, and each of those is judged in its turn.
+    """
+    if state.called is None or state.edit:
+        return False
+    has_steps, was_asked_about = bool(state.children), state.phase in ("ready", "held")
+    if state.called.effect == "write":
+        return has_steps and not was_asked_about
+    return has_steps or not was_asked_about
+
+
+def _take_edit(call: GatedCall, approval: Question) -> Held | None:
+    """Take up the arguments as a person changed them. If those are invalid, the person is asked again."""
+    assert approval.decision
+    try:
+        call.validated = arguments.edit(call.tool, approval.call, approval.decision.args)
+    except ToolError as error:
+        reasons = approval.verdict.reasons or (approval.verdict.reason,)
+        reason = f"{' '.join(reasons)} (The changed arguments were not accepted. {error})"
+        return Held([approval.verdict.replace(reason=reason, reasons=reasons)])
+    return None
+
+
+async def _ask_rules(call: GatedCall) -> Ruling:
+    """Ask every hook and guard, starting over whenever the call is rewritten. No verdict is ever dropped."""
+    ruling = Ruling(call.scope.ledger)
+    for _ in range(MAX_REWRITES):
+        try:
+            if not await _round_rewrites(call, ruling):
+                break
+        except ToolError as error:
+            ruling.say("deny", f"A rule rewrote the call. {error}", "before_tool")
+            break
+    else:
+        ruling.say("deny", "Rules keep rewriting the call. A rewrite must leave its own result alone.", "before_tool")
+    if ruling.drafts and _changed_state(ruling):
+        ruling.say("deny", "A guard changed the state. Guards may run twice, so do that in after_tool.", "state")
+    return ruling
+
+
+async def _round_rewrites(call: GatedCall, ruling: Ruling) -> bool:
+    """Ask each rule once. True if one rewrote the call, by returning another or in place."""
+    caller, scope, shown = call.caller, call.scope, call.shown
+    typed = Call(call.id, call.tool.name, dict(call.args))
+    for hook in scope.hooks["before_tool"]:
+        ctx = RuleContext(caller, hook.name, ruling, hook.owner, call.tool, shown)
+        returned = await consult(ctx, hook.timeout, hook.function, typed, ctx)
+        if isinstance(returned, Call) and returned.name == typed.name:
+            if _take_rewrite(call, returned.args):
+                return True
+        elif returned is not None:
+            ruling.say("deny", f"{hook.name} must return None, or the same call with other arguments.", hook.name)
+    if scope.hooks["before_tool"] and _take_rewrite(call, typed.args):
+        return True
+    for guard in call.tool.guards:
+        ctx = RuleContext(caller, guard.name, ruling, scope, call.tool, shown)
+        returned = await consult(ctx, scope.config.hook_timeout, guard.function, **guard.keywords(call.args, ctx))
+        if returned is not None and returned is not True:  # Whoever returns False or a complaint means to refuse.
+            ruling.say("deny", returned if isinstance(returned, str) else f"Refused by {guard.name}.", guard.name)
+    return bool(call.tool.guards) and _take_rewrite(call, call.args)
+
+
+def _take_rewrite(call: GatedCall, args: Mapping[str, Any]) -> bool:
+    """Make these the call's arguments. False if they are the same as before, however they are spelled."""
+    before = call.validated
+    assert before
+    if args.keys() == before.typed.keys() and all(map(operator.is_, args.values(), before.typed.values())):
+        with contextlib.suppress(Exception):  # Changed in place into nonsense, which validating puts into words.
+            if arguments.is_immutable(args) or call.tool.arguments.to_json(args) == before.plain:
+                return False
+    call.validated = arguments.rewrite(call.tool, before, args)
+    return call.validated.plain != before.plain
+
+
+def _changed_state(ruling: Ruling) -> bool:
+    try:
+        return any(draft.change() for draft in ruling.drafts.values())
+    except StateError:
+        return True

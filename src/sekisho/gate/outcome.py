@@ -1,0 +1,159 @@
+"""What can become of a call, and the entries that record it. Nothing here waits, so nothing can come between."""
+
+from typing import Any, NamedTuple
+
+from sekisho.errors import ToolError, UncertainError
+from sekisho.gate.call import GatedCall
+from sekisho.gate.rules import record_labels
+from sekisho.gate.ruling import Ruling
+from sekisho.run import questions
+from sekisho.run.labels import NO_LABELS, Labels
+from sekisho.run.results import add_result, end_call
+from sekisho.run.run import Interrupt
+from sekisho.tools.delivery import delivery_of
+from sekisho.transcript import Effect, ResultCause, Suspended, ToolResult, Verdict
+
+UNDOING = "It had failed before it was interrupted, and was being undone."
+
+
+class Allowed(NamedTuple):
+    """The rules let it start."""
+
+
+class Invalid(NamedTuple):
+    text: str
+
+
+class Refused(NamedTuple):
+    """`text` is what the model is told, and `labels` are those of what the text may quote."""
+
+    verdict: Verdict
+    text: str
+    labels: Labels = NO_LABELS
+
+
+class Held(NamedTuple):
+    """The rules need answers before it starts."""
+
+    questions: list[Verdict]
+
+
+class Asking(NamedTuple):
+    """The tool itself needs an answer."""
+
+    questions: list[Verdict]
+
+
+class Uncertain(NamedTuple):
+    reason: str
+
+
+class PausedInside(NamedTuple):
+    """A step or a sub-agent inside it could not finish."""
+
+
+class Returned(NamedTuple):
+    value: Any
+
+
+class Raised(NamedTuple):
+    text: str
+    cause: ResultCause = ""
+
+
+class Replayed(NamedTuple):
+    """In a replay, a result that is taken from the record as it is."""
+
+    result: ToolResult
+
+
+Judgement = Allowed | Invalid | Refused | Held
+Outcome = Judgement | Asking | Uncertain | PausedInside | Returned | Raised | Replayed
+
+
+class TimedOut(UncertainError):
+    """A tool passed the `timeout` of its contract."""
+
+
+class Attempt(NamedTuple):
+    """All that is known once a tool's function has stopped."""
+
+    effect: Effect
+    value: Any
+    error: BaseException | None
+    ruling: Ruling  # What the tool said through its context.
+    is_retry: bool = False  # An earlier attempt may have taken effect.
+    has_unfinished_steps: bool = False
+    was_undoing: bool = False
+
+
+def outcome_of(attempt: Attempt) -> Outcome:
+    error, refusal = _leading(attempt.error), attempt.ruling.refusal()
+    if attempt.effect == "write" and _may_have_happened(attempt):
+        return Uncertain(f"{_message(error)} It may or may not have taken effect.")
+    if error and refusal and refusal.kind == "terminate":
+        return refused_by(attempt.ruling)
+    if attempt.has_unfinished_steps or (isinstance(error, Interrupt) and not attempt.ruling.verdicts):
+        return PausedInside()
+    if error and refusal:
+        return refused_by(attempt.ruling)
+    if error and attempt.ruling.verdicts:
+        return Asking(attempt.ruling.questions())
+    if error:
+        return Raised(_message(error), "timeout" if isinstance(error, TimedOut) else "")
+    if attempt.was_undoing:
+        return Raised(UNDOING, "undone")
+    return attempt.value if isinstance(attempt.value, Replayed) else Returned(attempt.value)
+
+
+def refused_by(ruling: Ruling) -> Refused:
+    verdict = ruling.refusal()
+    assert verdict
+    return Refused(verdict, f"Denied: {ruling.first_refusal()}", ruling.quoted)
+
+
+def record(call: GatedCall, outcome: Outcome) -> None:
+    """Add the entries for any outcome but `Returned` and `Raised`, which pass the hooks first."""
+    run, parent = call.run, call.caller.parent
+    match outcome:
+        case Allowed() if call.phase == "held":
+            questions.ask(run, call.shown, parent, [])
+        case Invalid(text):
+            end_call(run, call.asked, parent, "error", "invalid", text)
+        case Refused(verdict, text, labels):
+            run.add(verdict.replace(call=call.shown), parent)
+            record_labels(run, call.id, labels)
+            end_call(run, call.asked, parent, "denied", "refused", text)
+        case Held(wanted):
+            questions.ask(run, call.shown, parent, wanted)
+        case Asking(wanted):
+            run.add(Suspended(call.id), parent)
+            questions.ask(run, call.state.call, parent, wanted)
+        case Uncertain(reason):
+            questions.ask_if_it_happened(run, call.state, reason)
+        case PausedInside():
+            run.add(Suspended(call.id), parent)
+            for step in call.state.descendants():
+                if step.in_doubt:  # The tool did not come back to it, so nothing else will ask.
+                    questions.ask_if_it_happened(run, step)
+        case Replayed(result):
+            add_result(run, result, parent)
+
+
+def _may_have_happened(attempt: Attempt) -> bool:
+    """A request that was never sent has failed, but that says nothing of the attempt before it."""
+    if attempt.error is None or isinstance(attempt.error, Interrupt):
+        return False
+    delivery = delivery_of(attempt.error)
+    return delivery == "unknown" or (delivery == "not_sent" and attempt.is_retry)
+
+
+def _leading(error: BaseException | None) -> BaseException | None:
+    """Of the errors of tasks that failed together, an `Interrupt` or else the first."""
+    while isinstance(error, BaseExceptionGroup):
+        error = (error.subgroup(Interrupt) or error).exceptions[0]
+    return error
+
+
+def _message(error: BaseException | None) -> str:
+    return str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,1 @@
+"""The loop: view, model, gate, repeat."""

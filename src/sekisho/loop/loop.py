@@ -1,0 +1,118 @@
+"""The loop: view, model, gate, repeat.
+
+It keeps no state of its own. Each turn of it starts from what the transcript says, so a new run, a resumed run, a
+sub-agent and a replay are all this same code.
+"""
+
+import asyncio
+import contextlib
+import math
+from typing import Any
+
+from sekisho.context.request import next_request
+from sekisho.gate.batch import pass_reply
+from sekisho.loop.finish import conclude
+from sekisho.loop.prepare import prepare_step
+from sekisho.models.errors import ContextLengthError
+from sekisho.result import Result
+from sekisho.run import sizes
+from sekisho.run.exchange import exchange
+from sekisho.run.lifecycle import result_of
+from sekisho.run.questions import ask_if_it_happened
+from sekisho.run.results import abandon
+from sekisho.run.run import Halted, Paused, pending_of
+from sekisho.run.scope import AgentScope
+from sekisho.tools.contract import in_run
+from sekisho.transcript import Finished, Reply
+
+
+async def _loop(scope: AgentScope) -> Finished:
+    reply = scope.conversation.open_reply
+    if scope.conversation.results_due:  # The reply is from before a pause, or it is the runtime's own.
+        await prepare_step(scope)
+    while True:
+        reply = reply or await _ask(scope)
+        if reply.calls:
+            await scope.run.save()
+            await pass_reply(scope, reply)
+        scope.check()
+        if finished := await conclude(scope, reply):
+            return finished
+        reply = None
+
+
+async def _ask(scope: AgentScope) -> Reply:
+    await prepare_step(scope)
+    model, request = await next_request(scope)
+    while True:
+        try:
+            return await exchange(scope, model, request)
+        except ContextLengthError:  # The transcript now says so, which makes the next view smaller if it can be.
+            refused = sizes.tokens(request.messages)
+            model, request = await next_request(scope)
+            if sizes.tokens(request.messages) >= refused:
+                raise
+
+
+async def run_to_result(scope: AgentScope) -> Result[Any]:
+    """Drive a run that the lifecycle has started or resumed. One that is still stopped only gives its result."""
+    try:
+        if not scope.conversation.finished:
+            await drive(scope)
+        return result_of(scope)
+    except Exception as error:
+        error.add_note(f"The run's id is {scope.run.id}. It can be resumed.")
+        raise
+
+
+async def drive(scope: AgentScope) -> Finished:
+    """Go on with a turn until it ends or pauses, and record how. One that is cut short can be resumed."""
+    run, entered = scope.run, in_run.set(True)
+    try:
+        await run.save()
+        finished = _finish(scope, await _until_stopped(scope))
+        await run.save()
+        return finished
+    except BaseException as error:
+        cause = (run.failure or error) if isinstance(error, Halted) else error
+        if not scope.conversation.finished:
+            failed = isinstance(cause, Exception)
+            scope.add(Finished("failed", f"{type(cause).__name__}: {cause}") if failed else Finished("cancelled"))
+        with contextlib.suppress(Halted):
+            await run.save()
+        if cause is not error and not scope.above:
+            raise cause from cause.__cause__
+        raise
+    finally:
+        in_run.reset(entered)
+
+
+async def _until_stopped(scope: AgentScope) -> Finished:
+    # A sub-agent minds its own clock only: the agents above it cancel it when theirs run out.
+    first = min(scope.account.chain[:1] if scope.above else scope.account.chain, key=lambda each: each.deadline)
+    out_of_time = Finished("exhausted", f"The budget of {first.budget.seconds} seconds is used up.", cause="time")
+    try:
+        async with asyncio.timeout_at(None if first.deadline == math.inf else first.deadline) as clock:
+            return await _loop(scope) if asyncio.get_running_loop().time() < first.deadline else out_of_time
+    except (Paused, Halted):
+        if scope.run.lost_journal or (scope.run.failure and not scope.ledger.termination):
+            raise Halted from None
+        return scope.ending() or Finished("paused")
+    except TimeoutError:
+        if not clock.expired():
+            raise
+        return out_of_time
+
+
+def _finish(scope: AgentScope, finished: Finished) -> Finished:
+    unfinished = scope.ledger.open_within(scope.id)
+    if finished.status == "exhausted":  # Running out is no reason to forget a write that was cut short.
+        for state in unfinished:
+            if state.in_doubt:
+                ask_if_it_happened(scope.run, state)
+                finished = Finished("paused")
+    if finished.status != "paused":
+        abandon(scope.run, unfinished, "A rule ended the run." if finished.cause == "rule" else finished.reason)
+        return scope.add(finished)
+    pending = tuple(pending_of(question) for state in unfinished for question in state.open_questions)
+    return scope.add(Finished("paused", " ".join(dict.fromkeys(each.reason for each in pending)), pending=pending))

@@ -1,0 +1,72 @@
+"""A call's arguments in their two forms: as the tool takes them, and as the transcript has them."""
+
+import contextlib
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sekisho.errors import ToolError
+from sekisho.tools.contract import Tool
+from sekisho.transcript import Call
+
+_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
+
+
+class Validated(NamedTuple):
+    typed: dict[str, Any]
+    plain: dict[str, Any]  # The same, as JSON data.
+
+
+def validate(tool: Tool, args: Mapping[str, Any], *, from_json: bool) -> Validated:
+    """Raises `ToolError`, in words for a model, whatever a validator raised."""
+    try:
+        typed = tool.arguments.validate(args, from_json=from_json)
+        return Validated(typed, tool.arguments.to_json(typed))
+    except Exception as error:
+        raise _invalid(tool, error) from None
+
+
+def restore(tool: Tool, recorded: Call) -> Validated:
+    """Arguments that were validated once already. Validators that transform do not get a second go at them."""
+    try:
+        return Validated(tool.arguments.restore(recorded.args), recorded.args)
+    except Exception as error:
+        raise _invalid(tool, error) from None
+
+
+def rewrite(tool: Tool, before: Validated, args: Mapping[str, Any]) -> Validated:
+    """Validate changed arguments. Those that are as they were stay so, even if their validators transform."""
+    new = validate(tool, args, from_json=False)
+    with contextlib.suppress(Exception):  # Values that are yet to be coerced may have no JSON form.
+        given = tool.arguments.to_json(args)
+        for name in args.keys() & before.plain.keys():
+            if given[name] == before.plain[name] and args[name] is before.typed[name]:
+                new.typed[name], new.plain[name] = before.typed[name], before.plain[name]
+    return new
+
+
+def edit(tool: Tool, shown: Call, changes: Mapping[str, Any]) -> Validated:
+    """The arguments that a person was shown, with that person's changes."""
+    before = restore(tool, shown)
+    return rewrite(tool, before, {**before.typed, **changes})
+
+
+def is_immutable(args: Mapping[str, Any]) -> bool:
+    return _IMMUTABLE.issuperset(map(type, args.values()))
+
+
+def typed_copy(tool: Tool | None, recorded: Call) -> Call:
+    """A call for rules and people to look at. Whatever they do to it leaves the record as it is."""
+    known = recorded.__dict__.get("typed")
+    if known is None or known[0] is not tool:
+        args = recorded.args  # If the tool is gone or has changed, what was stored is still the truth.
+        with contextlib.suppress(ToolError):
+            args = restore(tool, recorded).typed if tool else args
+        known = recorded.__dict__["typed"] = tool, args, dict if is_immutable(args) else copy.deepcopy
+    _, args, copied = known
+    return Call(recorded.id, recorded.name, copied(args))
+
+
+def _invalid(tool: Tool, error: Exception) -> ToolError:
+    problem = error if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
+    return ToolError(f"Invalid arguments for {tool.name}: {problem}")

@@ -1,0 +1,332 @@
+"""A run's life: start, answer, resume, cancel, fork and follow.
+
+`Agent`, the command line and Temporal all go through here. This only records: `start` and `hold` take the thread and
+give the run's scope, and the caller then drives it through the loop, or leaves that to a worker.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import itertools
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from sekisho.answers import Answers
+from sekisho.errors import DefinitionError, JournalError, SekishoError, ToolError
+from sekisho.journal import codec
+from sekisho.journal.base import Journal, Writer, busy
+from sekisho.result import Result
+from sekisho.run import format1, questions
+from sekisho.run import state as states
+from sekisho.run.account import Account
+from sekisho.run.config import AgentConfig
+from sekisho.run.ledger import Ledger
+from sekisho.run.output import TEXT, Output, Stored, output_for
+from sekisho.run.results import abandon
+from sekisho.run.run import Halted, Listener, Run
+from sekisho.run.scope import AgentScope
+from sekisho.text import valid_text
+from sekisho.transcript import (
+    Call,
+    Decision,
+    Entry,
+    File,
+    Finished,
+    Reply,
+    Requested,
+    Resumed,
+    Started,
+    User,
+    new_id,
+    run_starts,
+)
+
+OVER = ("done", "terminated", "exhausted")
+MAX_ID_CHARS = 256
+POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class NewRun:
+    """What a caller asks for. `Agent.run` describes each part."""
+
+    prompt: str
+    state: Any = None
+    thread: str | None = None
+    run_id: str | None = None
+    output: Any = None
+    files: Sequence[File] = ()
+
+    def check(self, config: AgentConfig) -> None:
+        if not isinstance(self.prompt, str) or not (self.prompt.strip() or self.files):
+            raise SekishoError(f"The prompt must be some text, not {self.prompt!r}.")
+        for name, value in {"thread": self.thread, "run_id": self.run_id}.items():
+            is_name = isinstance(value, str) and 0 < len(value) <= MAX_ID_CHARS and value.isprintable()
+            if value is not None and not is_name:
+                raise SekishoError(f"{name} must be printable text of 1 to {MAX_ID_CHARS} characters, not {value!r}.")
+        for file in self.files:
+            if not isinstance(file, File):
+                raise SekishoError(f"files= takes a list of File, as File.read(path) gives, not {file!r}.")
+            if not (file.is_image or any(tool.language for tool in config.tools.values())):
+                raise SekishoError(
+                    f"{file.name} is no PNG, JPEG, GIF or WebP image, so only a sandbox can read it. "
+                    "Add one to the agent's tools, such as Python()."
+                )
+
+    def check_is(self, thread: str, ledger: Ledger) -> None:
+        """A run that has this id exists. Repeating the request is fine; using the id for another is not."""
+        prompt = ledger.conversations[""].prompt
+        if thread != (self.thread or thread):
+            raise JournalError(f"Run {self.run_id} exists already, in another thread. Choose another id.")
+        if prompt is None or prompt.text != valid_text(self.prompt):
+            raise JournalError(f"Run {self.run_id} exists already, with another prompt. Choose another id.")
+
+
+@dataclass
+class Lifecycle:
+    config: AgentConfig
+    journal: Journal
+    output: Any
+    # Types are not stored. These are the ones given to runs of this process, for when those are resumed.
+    _outputs: dict[bytes, Output] = field(default_factory=dict)
+    _state_types: dict[str, Any] = field(default_factory=dict)
+
+    @contextlib.asynccontextmanager
+    async def start(
+        self, new: NewRun, listener: Listener | None = None, account: Account | None = None, *, queued: bool = False
+    ) -> AsyncIterator[AgentScope]:
+        """Record a run's start, or resume the run that has its id.
+
+        A thread whose last run is unfinished was left by a crash, unless runs are `queued` for workers.
+        """
+        new.check(self.config)
+        output, state_type = self._remember(new)
+        known = new.run_id and await self.journal.thread_of(new.run_id)
+        run_id = new.run_id or new_id(12)
+        thread = known or new.thread or run_id
+        async with self.journal.writer(thread) as writer:
+            if entries := entries_through(writer.entries, run_id):
+                scope = self._scope(Run(run_id, thread, writer, Ledger(entries), self.config.observers), new.output)
+                scope.run.listener = listener
+                new.check_is(thread, scope.ledger)
+                if not queued:
+                    resume(scope)
+            else:
+                run = Run(run_id, thread, writer, Ledger(writer.entries), self.config.observers, listener)
+                if queued and writer.entries and not run.ledger.conversations[""].finished:
+                    raise busy(thread)
+                scope = AgentScope(run, self.config, output, state_type=state_type, account=account)
+                await _begin_run(scope, writer, new)
+            try:
+                yield scope
+                await save(scope.run)
+            finally:
+                if not (new.thread or new.run_id or scope.ledger.open):
+                    self.journal.release(thread)
+
+    @contextlib.asynccontextmanager
+    async def hold(
+        self, run_id: str, output: Any = None, listener: Listener | None = None
+    ) -> AsyncIterator[AgentScope]:
+        """Take the thread of a run that exists. What is added to the run is saved when the block ends."""
+        if (thread := await self.journal.thread_of(run_id)) is None:
+            raise JournalError(f"There is no run {run_id} in this journal. To outlive a process, runs need journal=.")
+        async with self.journal.writer(thread) as writer:
+            ledger = Ledger(entries_through(writer.entries, run_id))
+            yield (scope := self._scope(Run(run_id, thread, writer, ledger, self.config.observers, listener), output))
+            await save(scope.run)
+
+    async def look(self, run_id: str) -> AgentScope:
+        """A run as it stands, without taking its thread. Nothing can be added to it."""
+        thread, entries = (await self.journal.ainfo(run_id)).thread, await self.journal.atranscript(run_id)
+        return self._scope(Run(run_id, thread, ReadOnly(), Ledger(entries)), None)
+
+    async def follow(self, run_id: str, until: asyncio.Future[Any]) -> AsyncIterator[Entry]:
+        """A run's entries from its start, as they are saved by any process."""
+        seen, over = 0, False
+        while not over:
+            over = bool((await asyncio.wait([until], timeout=POLL_SECONDS if seen else 0))[0])
+            for entry in await self.journal.tail(run_id, seen):
+                seen += 1
+                yield entry
+
+    async def fork(self, run_id: str, step: int) -> str:
+        entries = await self.journal.atranscript(run_id)
+        starts = list(run_starts(entries))
+        asked = [
+            n for n, entry in enumerate(entries) if type(entry) is Requested and not entry.parent and n > starts[-1]
+        ]
+        if not 1 <= step <= len(asked):
+            raise SekishoError(f"Run {run_id} has steps 1 to {len(asked)}, so it cannot be forked at step {step}.")
+        fork = new_id(12)
+        kept = list(entries[: Ledger(entries[: asked[step - 1] + 1]).conversations[""].prepared_at])
+        reason = f"Forked from {run_id} before step {step}."
+        kept.append(Finished("cancelled", reason, cause="fork", time=kept[-1].time))
+        async with self.journal.writer(fork) as writer:
+            for number, (start, end) in enumerate(zip(starts, [*starts[1:], len(kept)], strict=True), 1):
+                copy = fork if number == len(starts) else f"{fork}-{number}"
+                renamed = [each.replace(run_id=copy) if type(each) is Started else each for each in kept[start:end]]
+                await writer.append(copy, renamed)
+        return fork
+
+    def types_of(self, started: Started, output: Any = None) -> tuple[Output, Any]:
+        """The output and state types of a recorded run, as far as this process can know them."""
+        state_type = self._state_types.get(started.state_type) or self.config.state_type
+        if started.state_type and not state_type:
+            raise DefinitionError(f"This run's state is a {started.state_type}. Pass that class as Agent(state=...).")
+        if output is not None or started.output is None:
+            return (TEXT if output is None else output_for(output)), state_type
+        candidates = (self._outputs.get(msgspec.json.encode(started.output)), output_for(self.output))
+        known = next((each for each in candidates if each and each.spec == started.output), None)
+        return known or Stored(started.output), state_type
+
+    def _remember(self, new: NewRun) -> tuple[Output, Any]:
+        output = output_for(self.output if new.output is None else new.output)
+        is_typed = new.state is not None and not isinstance(new.state, Mapping)
+        state_type = type(new.state) if is_typed else self.config.state_type
+        if output.spec:
+            self._outputs[msgspec.json.encode(output.spec)] = output
+        if state_type:
+            self._state_types[state_type.__qualname__] = state_type
+        return output, state_type
+
+    def _scope(self, run: Run, output: Any) -> AgentScope:
+        side = run.ledger.conversations[""]
+        if not (side.started and side.prompt):
+            raise JournalError(f"Run {run.id} has been deleted.")
+        answer_type, state_type = self.types_of(side.started, output)
+        return AgentScope(run, self.config, answer_type, state_type=state_type)
+
+
+class ReadOnly(Writer):
+    entries = ()
+
+    async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
+        raise JournalError(f"Run {run_id} was opened only to be read.")
+
+
+async def _begin_run(scope: AgentScope, writer: Writer, new: NewRun) -> None:
+    """All is checked first, so that a mistake leaves the thread as it was."""
+    state, side = new.state, scope.conversation
+    given = {} if state is None else states.dump(state, None if isinstance(state, Mapping) else scope.state_type)
+    scope.account.check_prices(scope.config.models())
+    states.load(side.state | given, scope.state_type)
+    if side.started and not is_over(scope):
+        # A new prompt ends a run left paused or cut short, so that each of its calls has a result.
+        last = Run(side.started.run_id, scope.run.thread, writer, scope.ledger)
+        abandon(last, last.ledger.open.values(), reason := "The thread went on with a new prompt.")
+        last.add(Finished("terminated", reason, cause="new_prompt"))
+        await save(last)
+    begin(scope, new.prompt, new.files, given)
+
+
+def begin(scope: AgentScope, prompt: str, files: Sequence[File], state: dict[str, Any]) -> None:
+    """Open a turn, of a run or a sub-agent. A first tool that needs no arguments needs no model to call it."""
+    state_type = getattr(scope.state_type, "__qualname__", "")
+    scope.add(Started(scope.run.id, scope.config.name, state, state_type, scope.output.spec, codec.FORMAT))
+    scope.add(User(valid_text(prompt), tuple(files)))
+    if (first := scope.config.first_tool) and not first.schema.get("required"):
+        ids = (hashlib.sha256(f"{n}:{scope.id}".encode()).hexdigest()[:9] for n in itertools.count())
+        call_id = next(each for each in ids if each not in scope.ledger.calls)  # The same in a replay or a fork.
+        scope.add(Reply(calls=(Call(call_id, first.name),)))
+
+
+def resume(scope: AgentScope, answers: Answers | None = None) -> None:
+    """Record the answers that are new, and that the run goes on. Answers that are all repeats change nothing."""
+    ledger, finished = scope.ledger, scope.conversation.finished
+    if is_over(scope) and isinstance(answers, Mapping):
+        answers = {key: answer for key, answer in answers.items() if not isinstance(answer, bool)}
+    decisions = questions.new_decisions(ledger, answers) if answers else []
+    only_repeats = bool(answers) and not decisions
+    if is_over(scope) or (only_repeats and finished and finished.status == "paused"):
+        return
+    scope.account.check_prices(scope.config.models())
+    _check_tools(scope, decisions)
+    scope.add(Resumed())
+    for decision in decisions:
+        scope.run.add(decision, ledger.calls[decision.call_id].parent)
+
+
+def _check_tools(scope: AgentScope, decisions: Sequence[Decision]) -> None:
+    """An agent that lacks a waiting call's tool would end the call unmade, and use up its approval."""
+    ledger = scope.ledger
+    for state in ledger.open.values():
+        own = [decision for decision in decisions if decision.call_id == state.call.id]
+        if (tools := scope.config.tools_beside(state, ledger.calls)) is None:
+            continue
+        if tool := tools.get(state.call.name):
+            for decision in own:
+                questions.check_edit(tool, ledger.questions[decision.question], decision)
+        elif (state.questions or state.called) and not any(_ends_call(ledger, decision) for decision in own):
+            assert scope.conversation.started
+            raise SekishoError(
+                f"Run {scope.run.id} is in the middle of a call of {state.call.name}, and this agent has no such tool. "
+                f"Resume it with the agent that began it ({scope.conversation.started.agent}), reject the call, or "
+                "give the thread a new prompt."
+            )
+
+
+def _ends_call(ledger: Ledger, decision: Decision) -> bool:
+    """A rejection does, and so does word that a write took effect."""
+    return decision.answer == (ledger.questions[decision.question].verdict.kind == "uncertain")
+
+
+def cancel(scope: AgentScope) -> None:
+    """Record that a run which nobody is driving is not to go on until it is resumed."""
+    if not (is_over(scope) or is_cancelled_by_client(scope)):
+        scope.add(Finished("cancelled", "A client cancelled it.", cause="client"))
+
+
+def is_over(scope: AgentScope) -> bool:
+    finished = scope.conversation.finished
+    return finished is not None and finished.status in OVER
+
+
+def is_cancelled_by_client(scope: AgentScope) -> bool:
+    """A worker that stops leaves its runs cancelled too, and the next worker goes on with those."""
+    side = scope.conversation
+    if side.started is None or side.finished is None:
+        return False
+    *_, finished = format1.with_fields([side.started, side.finished])
+    return isinstance(finished, Finished) and finished.cause == "client"
+
+
+def waits_for_client(scope: AgentScope) -> bool:
+    finished = scope.conversation.finished
+    return is_cancelled_by_client(scope) or (finished is not None and finished.status == "paused")
+
+
+def result_of(scope: AgentScope) -> Result[Any]:
+    """How a run ended or paused. One that did neither raises `SekishoError`."""
+    run, finished, answer = scope.run, scope.conversation.finished, scope.answer
+    if finished is None:
+        raise SekishoError(f"Run {run.id} is unfinished, and nothing is running it. It can be resumed.")
+    if finished.status == "cancelled" or finished.status == "failed":
+        raise SekishoError(f"Run {run.id} ended as {finished.status}. It can be resumed. {finished.reason}".strip())
+    if answer is None and finished.status == "done":
+        answer = finished.output
+        with contextlib.suppress(ToolError):  # Its type has changed since.
+            answer = scope.output.load(answer)
+    pending = tuple(each.replace(call=run.typed(each.call), id=each.id or each.call.id) for each in finished.pending)
+    state, entries = states.load(scope.conversation.state, scope.state_type), tuple(run.ledger.entries)
+    usage = run.ledger.usage[""]
+    return Result(finished.status, finished.reason, run.id, run.thread, usage, state, entries, pending, answer)
+
+
+def entries_through(entries: Sequence[Entry], run_id: str) -> Sequence[Entry]:
+    """A thread up to the end of one of its runs; nothing if it has no such run."""
+    starts = run_starts(entries)
+    spans = itertools.pairwise([*starts, len(entries)])
+    return next((entries[:end] for start, end in spans if starts[start].run_id == run_id), ())
+
+
+async def save(run: Run) -> None:
+    """Outside the loop there is nothing to halt, so a failure is raised as it is."""
+    try:
+        await run.save()
+    except Halted:
+        assert run.failure
+        raise run.failure from None

@@ -1,0 +1,108 @@
+"""Guarantee 5: a call gets exactly one result, and every result is added here."""
+
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from sekisho.run.calls import CallState
+from sekisho.run.run import Run
+from sekisho.text import clip, valid_text
+from sekisho.tools.content import render
+from sekisho.transcript import Call, Finished, ResultCause, ResultStatus, ToolResult
+
+CONFIRMED = "This was interrupted, and has since been confirmed to have taken effect. Its result is not known."
+UNCERTAIN = "This was interrupted, and may or may not have taken effect. Do not repeat it without checking."
+PARENT_ENDED = "The call that it was part of is over."
+
+MAX_LISTED_CALLS = 50
+MAX_LISTED_CHARS = 500
+MAX_CONFIRMED_CHARS = 50_000
+
+
+def add_result(run: Run, result: ToolResult, parent: str) -> None:
+    """End a call, and whatever is still open inside it. The result gets its labels and its remark here."""
+    if state := run.ledger.calls.get(result.call_id):
+        abandon(run, state.children, PARENT_ENDED)
+        side = run.ledger.conversations.get(result.call_id)
+        if side and side.started and (not side.finished or side.finished.status == "paused"):
+            run.add(Finished("cancelled", PARENT_ENDED), result.call_id)
+        if labels := run.ledger.labels.of_result(state):
+            result = result.replace(labels=tuple(sorted(labels)))
+        if state.from_model and (state.children or state.questions):
+            result = result.replace(remark="\n".join(_remarks(state, result)))
+    run.add(result, parent)
+
+
+def end_call(run: Run, call: Call, parent: str, status: ResultStatus, cause: ResultCause, text: str) -> None:
+    """End a call with the runtime's own words, rather than a tool's."""
+    add_result(run, ToolResult(call.id, valid_text(text), call.name, status, cause=cause), parent)
+
+
+def abandon(run: Run, states: Iterable[CallState], why: str) -> None:
+    """End the calls that will never be continued. A model reads `why` with no label, so it must quote nothing."""
+    for state in list(states):
+        if state.result:
+            continue
+        abandon(run, state.children, why)
+        if state.phase == "confirmed":
+            add_result(run, confirmed_result(state), state.parent)
+        elif state.in_doubt:
+            end_call(run, state.call, state.parent, "uncertain", "abandoned", UNCERTAIN)
+        else:
+            text = f"{'Stopped' if state.called else 'Not run'}. {why}"
+            end_call(run, state.call, state.parent, "cancelled", "abandoned", text)
+
+
+def confirmed_result(state: CallState) -> ToolResult:
+    """The result of a write that someone said took effect: the one that they gave, if they gave one."""
+    assert state.answered and state.answered.decision
+    result = ToolResult(state.call.id, CONFIRMED, state.call.name, cause="confirmed")
+    value = state.answered.decision.value
+    return result if value is None else render(value, object, result.replace(cause=""), MAX_CONFIRMED_CHARS)
+
+
+def _remarks(state: CallState, result: ToolResult) -> Iterator[str]:
+    """What a model must know of its call, and cannot tell from the result."""
+    if state.was_edited and state.called:
+        yield f"A person changed the arguments. What ran was {_named(state.call)}."
+    inside = list(_visible_steps(state))
+    if edited := [_named(step.call) if shown else step.call.name for step, shown in inside if _ran_edited(step)]:
+        yield from _listed("A person changed the arguments of steps inside it. What ran was:", edited)
+    returned = result.status == "ok" and not result.cause
+    for status, heading in () if returned else _WRITES_INSIDE:
+        writes = [_named(step.call) if shown else step.call.name for step, shown in inside if _wrote(step, status)]
+        yield from _listed(heading, writes) if writes else ()
+
+
+_WRITES_INSIDE = (
+    (("ok", "withheld"), "These writes inside it did happen:"),
+    (("uncertain",), "These writes inside it may have happened. Do not repeat them without checking:"),
+)
+
+
+def _visible_steps(state: CallState, *, shown: bool = True) -> Iterator[tuple[CallState, bool]]:
+    """Each call inside one, and whether its arguments may be shown, which inside a quarantine they may not."""
+    shown = shown and not (state.called and state.called.quarantined)
+    for child in state.children:
+        yield child, shown
+        yield from _visible_steps(child, shown=shown)
+
+
+def _ran_edited(step: CallState) -> bool:
+    return step.called is not None and step.was_edited
+
+
+def _wrote(step: CallState, statuses: tuple[str, ...]) -> bool:
+    is_write = step.called is None or step.called.effect == "write"  # A confirmed duplicate never started.
+    return is_write and step.result is not None and step.result.status in statuses
+
+
+def _named(call: Call) -> str:
+    return f"{call.name} {clip(msgspec.json.encode(call.args).decode(), MAX_LISTED_CHARS)}"
+
+
+def _listed(heading: str, lines: list[str]) -> Iterator[str]:
+    yield heading
+    if (earlier := len(lines) - MAX_LISTED_CALLS) > 0:
+        yield f"- {earlier:,} earlier ones, and then:"
+    yield from (f"- {line}" for line in lines[-MAX_LISTED_CALLS:])
