@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sekisho import Agent, Context, Harness, ToolError, tool
+from sekisho import Agent, Approve, Context, Harness, Reject, TookEffect, ToolError, tool
 from sekisho.testing import ScriptedModel, call
 from sekisho.transcript import ToolResult
 from tests.checks import results
@@ -57,7 +57,8 @@ class Shop:
 
 def answers(paused, yes=True):
     assert paused.status == "paused"
-    return {each.call.id: yes for each in paused.pending}
+    verdict = Approve() if yes else Reject()
+    return {each.id: TookEffect(0) if each.kind == "uncertain" else verdict for each in paused.pending}
 
 
 def cpu_seconds(processes):
@@ -95,6 +96,14 @@ def test_it_goes_on_after_an_uncertain_write_and_after_a_resume_with_no_answer()
     assert paused.pending[0].kind == "uncertain"
     paused = shop.agent.resume(shop.answer(paused).run_id)
     assert (shop.answer(paused).status, shop.paid) == ("done", [1, 77, 500, 2])
+
+
+def test_an_edited_call_is_not_made_again_after_a_later_pause():
+    shop = Shop()
+    shop.run("due = [500, 500]")
+    paused = shop.run(*PAY_ALL)
+    paused = shop.agent.resume(paused.run_id, {paused.pending[0].id: Approve(args={"amount": 5})})
+    assert (shop.answer(paused).status, shop.paid) == ("done", [5, 500])
 
 
 def test_it_goes_on_in_another_event_loop():

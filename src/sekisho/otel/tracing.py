@@ -4,6 +4,7 @@ import threading
 
 from opentelemetry import trace
 
+from sekisho import forks
 from sekisho import transcript as t
 from sekisho.otel.spans import RunTrace, current_task
 
@@ -22,7 +23,7 @@ class Tracing:
         self._tracer, self._content = trace.get_tracer("sekisho", tracer_provider=provider), content
         self._live: dict[str, RunTrace] = {}
         self._resumable: dict[str, tuple[str, trace.SpanContext]] = {}
-        self._lock = threading.Lock()
+        self._lock = forks.PerProcess(threading.Lock)
 
     def __call__(self, run_id: str, entry: t.Entry) -> None:
         if isinstance(entry, t.Started | t.Resumed) and not entry.parent:
@@ -35,7 +36,7 @@ class Tracing:
 
     def _begin(self, run_id: str, entry: t.Started | t.Resumed) -> None:
         self._abandon(run_id)
-        with self._lock:
+        with self._lock.get():
             name, earlier = self._resumable.pop(run_id, ("", None))
         run = self._live[run_id] = RunTrace(self._tracer, self._content, run_id, current_task())
         run.begin_agent(entry, name, [trace.Link(earlier)] if earlier else [])
@@ -52,7 +53,7 @@ class Tracing:
         if run.task:
             run.task.remove_done_callback(run.on_task_done)
         if entry.status in ("paused", "cancelled", "failed"):
-            with self._lock:
+            with self._lock.get():
                 self._resumable[run_id] = run.agents[""].name, run.agents[""].span.get_span_context()
                 if len(self._resumable) > MAX_REMEMBERED:
                     del self._resumable[next(iter(self._resumable))]
