@@ -46,7 +46,7 @@ __all__ = [
 Effect = Literal["read", "write", "workflow"]
 Label = Literal["untrusted", "private"]
 QuestionKind = Literal["approval", "uncertain", "input"]
-ResultStatus = Literal["ok", "withheld", "error", "denied", "cancelled", "uncertain"]
+ResultStatus = Literal["ok", "withheld", "error", "denied", "cancelled", "uncertain", "waiting"]
 ResultCause = Literal["", "invalid", "refused", "timeout", "undone", "confirmed", "abandoned"]
 Status = Literal["done", "terminated", "paused", "exhausted"]
 FinishCause = Literal["", "rule", "model", "budget", "time", "stuck", "new_prompt", "client", "fork"]
@@ -161,6 +161,7 @@ class Pending(Record, frozen=True):
     id: str = ""
     role: str = ""
     schema: dict[str, Any] | None = None
+    expires: float | None = None
 
 
 class ToolSpec(Record, frozen=True):
@@ -270,6 +271,7 @@ class Started(Entry, frozen=True):
     state_type: str = ""
     output: OutputSpec | None = None
     format: int = 1
+    metadata: dict[str, str] = {}
 
 
 def begins_run(entry: Entry) -> TypeGuard[Started]:
@@ -334,6 +336,7 @@ class Verdict(Entry, frozen=True):
     role: str = ""
     reasons: tuple[str, ...] = ()
     schema: dict[str, Any] | None = None
+    expires: float | None = None
 
 
 class Decision(Entry, frozen=True):
