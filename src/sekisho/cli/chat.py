@@ -3,8 +3,8 @@
 import argparse
 
 from sekisho.cli import options
-from sekisho.cli.conversation import Conversation, add_thread
-from sekisho.cli.recipe import Recipe
+from sekisho.cli.agent_spec import AgentSpec
+from sekisho.cli.chat_session import ChatSession, add_thread
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,4 +18,4 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    return Conversation(args, Recipe.of(args), args.out).hold()
+    return ChatSession(args, AgentSpec.from_args(args), args.out).run()

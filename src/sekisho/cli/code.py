@@ -6,10 +6,10 @@ Its file tools and its shell are confined to the folder. With a PROMPT it does t
 import argparse
 
 from sekisho.cli import options
-from sekisho.cli.conversation import Conversation, add_thread, thread_for
+from sekisho.cli.agent_spec import AgentSpec
+from sekisho.cli.chat_session import ChatSession, add_thread, thread_for
 from sekisho.cli.failure import UsageError
-from sekisho.cli.outcome import see_through
-from sekisho.cli.recipe import Recipe
+from sekisho.cli.outcome import run_and_report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,12 +28,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    asked = Recipe.of(args, coder={"verify": args.verify, "ask": not args.yes, **options.grants_from(args)})
+    asked = AgentSpec.from_args(args, coder={"verify": args.verify, "ask": not args.yes, **options.grants_from(args)})
     if args.prompt is None:
         if args.json or args.quiet:
             raise UsageError("--json and --quiet need a PROMPT.")
-        return Conversation(args, asked).hold()
+        return ChatSession(args, asked).run()
     prompt = options.prompt_from(args.prompt)
-    agent, recipe = asked.cook()
-    thread = thread_for(args, agent.journal, recipe) if args.thread or args.latest else None
-    return see_through(args, recipe, None, lambda driver: driver.start(agent, recipe, prompt, thread=thread))
+    agent, spec = asked.build()
+    thread = thread_for(args, agent.journal, spec) if args.thread or args.latest else None
+    return run_and_report(args, spec, None, lambda driver: driver.start(agent, spec, prompt, thread=thread))

@@ -14,8 +14,8 @@ import msgspec
 
 from sekisho import SekishoError
 from sekisho.cli import options, places
+from sekisho.cli.agent_spec import journal_at, model_named
 from sekisho.cli.failure import Exit, explain
-from sekisho.cli.recipe import journal_at, model_named
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_json
 from sekisho.models import Local

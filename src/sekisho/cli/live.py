@@ -10,7 +10,7 @@ from rich.text import Text
 
 from sekisho import Usage
 from sekisho.cli.markdown import Prose, split_settled
-from sekisho.cli.progress import Progress
+from sekisho.cli.progress import ProgressPrinter
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import one_line, spend, visible
 from sekisho.transcript import Called, Delta, Entry, Reply, Requested, ToolResult
@@ -18,17 +18,17 @@ from sekisho.transcript import Called, Delta, Entry, Reply, Requested, ToolResul
 MAX_DRAFT_CHARS = 8000  # More than a screen holds.
 
 
-class Watch:
-    """Shows steps on `steps`. The agent's own words are streamed to `speech` if there is one; else only a glimpse."""
+class LiveView:
+    """Shows steps on `steps`. The agent's own words are streamed to `replies` if there is one; else only a glimpse."""
 
-    def __init__(self, steps: Screen, speech: Screen | None = None) -> None:
-        self.progress = Progress(steps)
+    def __init__(self, steps: Screen, replies: Screen | None = None) -> None:
+        self.progress = ProgressPrinter(steps)
         self.usage = Usage()
-        self.still = False  # Something else is drawing on the terminal, until the next reply.
-        self.embedded = False  # Such a model has to be loaded before its first reply.
-        self._speech = speech
+        self.is_suspended = False  # Something else is drawing on the terminal, until the next reply.
+        self.model_is_embedded = False  # Such a model has to be loaded before its first reply.
+        self._replies = replies
         self._draft = ""  # What has streamed and is not yet printed for good.
-        self._streamed = self._has_spoken = False
+        self._reply_was_streamed = self._has_streamed = False
         self._running: dict[str, str] = {}
         self._live: Live | None = None
         self._spinner = Spinner("dots", style="cyan")
@@ -36,30 +36,30 @@ class Watch:
 
     def show(self, event: Entry | Delta) -> None:
         if isinstance(event, Delta):
-            if not self._has_spoken:
-                self._has_spoken, self._doing = True, "Thinking"
+            if not self._has_streamed:
+                self._has_streamed, self._doing = True, "Thinking"
             if event.kind == "text" and not event.parent:
-                self._hear(event.text)
+                self._add_text(event.text)
             return
         if isinstance(event, Reply):
-            self.usage, self.still = self.usage + event.usage, False
+            self.usage, self.is_suspended = self.usage + event.usage, False
             if not event.parent:
-                self._hear("" if self._streamed else event.text)
+                self._add_text("" if self._reply_was_streamed else event.text)
                 self._end_reply()
-                event = event.replace(text="") if self._speech else event
+                event = event.replace(text="") if self._replies else event
         self.progress.show(event)
-        self._wait_for(self._activity(event))
+        self._set_activity(self._activity(event))
 
     def stop(self) -> None:
         """Leave the terminal as it was, with whatever had been said so far."""
         self._end_reply()
         self._running.clear()
-        self._wait_for("")
+        self._set_activity("")
 
     def _activity(self, entry: Entry) -> str:
         """What follows this entry. It is nothing wherever an agent's own approver may want the terminal."""
         match entry:
-            case Requested() if self.embedded and not (self.usage.requests or self._has_spoken):
+            case Requested() if self.model_is_embedded and not (self.usage.requests or self._has_streamed):
                 return "Starting the model"
             case Requested():
                 return "Summarising" if entry.parent.endswith("#summary") else "Thinking"
@@ -73,32 +73,32 @@ class Watch:
                 return ""
         return f"Running {one_line(', '.join(self._running.values()), 60)}" if self._running else ""
 
-    def _hear(self, text: str) -> None:
-        self._streamed |= bool(text)
+    def _add_text(self, text: str) -> None:
+        self._reply_was_streamed |= bool(text)
         self._draft += text
-        if self._speech and self._speech.plain:
-            self._speech.write(text)
-        elif self._speech and "\n" in text:
+        if self._replies and self._replies.plain:
+            self._replies.write(text)
+        elif self._replies and "\n" in text:
             settled, self._draft = split_settled(self._draft)
             self._say(settled)
 
     def _end_reply(self) -> None:
         draft, self._draft = self._draft, ""
-        if self._speech and self._speech.plain:
-            self._speech.write("\n" if draft and not draft.endswith("\n") else "")
+        if self._replies and self._replies.plain:
+            self._replies.write("\n" if draft and not draft.endswith("\n") else "")
         else:
             self._say(draft)
-        self._streamed = False
+        self._reply_was_streamed = False
 
     def _say(self, text: str) -> None:
-        if self._speech and text.strip():
-            self._speech.line()
-            self._speech.console.print(Prose(text))
+        if self._replies and text.strip():
+            self._replies.line()
+            self._replies.console.print(Prose(text))
 
-    def _wait_for(self, doing: str) -> None:
+    def _set_activity(self, doing: str) -> None:
         self._doing, self._since = doing, time.monotonic()
         screen = self.progress.screen
-        if doing and not (self._live or self.still or screen.plain):
+        if doing and not (self._live or self.is_suspended or screen.plain):
             self._live = Live(self, console=screen.console, transient=True, refresh_per_second=10)
             self._live.start()
         elif self._live and not doing:
@@ -107,7 +107,7 @@ class Watch:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         if draft := self._draft.strip("\n"):
-            as_prose = self._speech is self.progress.screen and len(draft) < MAX_DRAFT_CHARS
+            as_prose = self._replies is self.progress.screen and len(draft) < MAX_DRAFT_CHARS
             shown = Prose(draft) if as_prose else Text(visible(draft[-MAX_DRAFT_CHARS:]), "dim")
             rows = console.render_lines(shown, options.update(height=None), pad=False)
             # What scrolls off the screen could not be drawn over.

@@ -7,8 +7,8 @@ from functools import cached_property
 
 from sekisho import Agent, Pending
 from sekisho.cli import interpreter, options, places
+from sekisho.cli.agent_spec import AgentSpec, journal_at
 from sekisho.cli.failure import UsageError
-from sekisho.cli.recipe import Recipe, journal_at
 from sekisho.journal import Journal, RunInfo, open_journal
 from sekisho.transcript import Entry, Finished
 
@@ -26,33 +26,33 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
 def chosen_journal(args: argparse.Namespace) -> Journal:
     """The journal that a new run with these arguments would go to."""
     if args.agent and not args.journal:
-        return Recipe.of(args).cook()[0].journal
+        return AgentSpec.from_args(args).build()[0].journal
     return journal_at(args.journal or places.default_journal())
 
 
-class Recorded:
+class RecordedRun:
     """A run that has been made. Its agent's code is imported only if something here needs it."""
 
     def __init__(self, typed: str, args: argparse.Namespace) -> None:
-        self._args, self._given = args, Recipe.of(args)
+        self._args, self._given = args, AgentSpec.from_args(args)
         self.run_id = typed
         self.is_export = os.path.isfile(typed)
         if self.is_export:
             self.journal = open_journal(None)
             self.run_id = self.journal.restore(typed).run_id
         elif typed == "last":
-            self.journal = self._cooked.journal if args.agent and not args.journal else chosen_journal(args)
+            self.journal = self._built.journal if args.agent and not args.journal else chosen_journal(args)
             if not (latest := self.journal.runs(limit=1)):
                 raise UsageError("There are no runs yet. Make one with: sekisho run")
             self.run_id = latest[0].run_id
 
     @cached_property
     def journal(self) -> Journal:
-        kept = Recipe.recall(self.run_id)
+        kept = AgentSpec.load(self.run_id)
         if location := self._args.journal or (kept and kept.journal):
             return journal_at(location)
         if self._args.agent or (kept and kept.agent):
-            return self._cooked.journal
+            return self._built.journal
         return journal_at(places.default_journal())
 
     @cached_property
@@ -76,20 +76,20 @@ class Recorded:
     @property
     def agent(self) -> Agent:
         journal = self.journal
-        return self._cooked.replace(journal=journal)
+        return self._built.replace(journal=journal)
 
     @cached_property
-    def _cooked(self) -> Agent:
-        try:  # Relative paths, in the recipe and in the agent's own code, mean what they meant then.
-            os.chdir(self.recipe.folder)
+    def _built(self) -> Agent:
+        try:  # Relative paths, in the spec and in the agent's own code, mean what they meant then.
+            os.chdir(self.spec.folder)
         except OSError as error:
-            raise UsageError(f"The run was made in {self.recipe.folder}: {error.strerror}. Restore it.") from None
-        return self.recipe.cook()[0]
+            raise UsageError(f"The run was made in {self.spec.folder}: {error.strerror}. Restore it.") from None
+        return self.spec.build()[0]
 
     @cached_property
-    def recipe(self) -> Recipe:
+    def spec(self) -> AgentSpec:
         """The one that was kept, with what has been given now laid over it."""
-        given, kept = self._given, Recipe.recall(self.run_id)
+        given, kept = self._given, AgentSpec.load(self.run_id)
         if given.agent:
             return given.replace(compact=kept.compact, budget=kept.budget | given.budget) if kept else given
         if not kept and self.info.agent != interpreter.NAME:

@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 
 from sekisho import Call, Pending, Result, Usage
-from sekisho.cli.driver import Driver
+from sekisho.cli.agent_spec import AgentSpec
+from sekisho.cli.driver import RunDriver
 from sekisho.cli.failure import Exit
-from sekisho.cli.live import Watch
-from sekisho.cli.recipe import Recipe
+from sekisho.cli.live import LiveView
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_json, as_text, one_line, spend
 from sekisho.cli.thread import start_of_last_run
@@ -22,11 +22,11 @@ from sekisho.transcript import Called, Entry, Reply, ToolResult, Verdict
 FLAGS = {"approval": ("--approve", "--reject"), "uncertain": ("--took-effect", "--run-again")}
 
 
-def see_through(
-    args: argparse.Namespace, recipe: Recipe, out: Path | None, run: Callable[[Driver], Result[Any]]
+def run_and_report(
+    args: argparse.Namespace, spec: AgentSpec, out: Path | None, run: Callable[[RunDriver], Result[Any]]
 ) -> int:
     steps = Screen(sys.stderr)
-    with Driver(recipe, steps, None if args.quiet else Watch(steps), out) as driver:
+    with RunDriver(spec, steps, None if args.quiet else LiveView(steps), out) as driver:
         try:
             result = run(driver)
         except (Exception, KeyboardInterrupt) as error:
@@ -44,12 +44,12 @@ def see_through(
     return Exit[result.status.upper()]
 
 
-def explain_ending(result: Result[Any], driver: Driver) -> None:
+def explain_ending(result: Result[Any], driver: RunDriver) -> None:
     if result.status in ("terminated", "exhausted"):
         driver.screen.line((f"{result.status.capitalize()}: {one_line(result.reason, 1000)}", "red"))
     for pending in result.pending:
-        if not driver.review.attended:  # Else it is on the screen already.
-            driver.review.show(pending)
+        if not driver.reviewer.is_interactive:  # Else it is on the screen already.
+            driver.reviewer.show(pending)
         show_remedies(result.run_id, pending, driver.screen)
 
 

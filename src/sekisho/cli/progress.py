@@ -21,7 +21,7 @@ DECISIONS = {  # By whether the call was uncertain, and the answer.
 DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
-class Progress:
+class ProgressPrinter:
     """Prints calls, results and refusals, indented by how deep they are. Unless `whole`, long ones are shortened.
 
     An answer is left for the caller to print, unless it is sent back. `decisions` are shown only on request, since

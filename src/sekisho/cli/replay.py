@@ -12,7 +12,7 @@ import msgspec
 from sekisho import testing
 from sekisho.cli import lookup, options
 from sekisho.cli.failure import Exit
-from sekisho.cli.lookup import Recorded
+from sekisho.cli.lookup import RecordedRun
 from sekisho.cli.progress import coloured_diff
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_json
@@ -28,24 +28,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    run = Recorded(args.run, args)
+    run = RecordedRun(args.run, args)
     with contextlib.redirect_stdout(sys.stderr):
         same, report, data = _audit(run) if args.audit else _replay(run)
     if args.json:
         print(as_json({"run_id": run.run_id, **msgspec.to_builtins(data)}, indent=2))
     else:
         Screen(sys.stdout).quote(coloured_diff(report.split("\n")), "")
-    if not same and run.recipe.coder is not None:
+    if not same and run.spec.coder is not None:
         Screen(sys.stderr).line(("The coding agent's rules look at the folder as it is now, not as it was.", "yellow"))
     return Exit.DONE if same else Exit.ERROR
 
 
-def _replay(run: Recorded) -> tuple[bool, str, dict[str, object]]:
+def _replay(run: RecordedRun) -> tuple[bool, str, dict[str, object]]:
     difference = testing.replay(run.agent, run.transcript)
     return difference is None, str(difference or f"Run {run.run_id} replays the same."), {"difference": difference}
 
 
-def _audit(run: Recorded) -> tuple[bool, str, dict[str, object]]:
+def _audit(run: RecordedRun) -> tuple[bool, str, dict[str, object]]:
     """A call that ran and would be refused is a difference. One that would be held may well have been approved."""
     audit = testing.audit(run.agent, run.transcript)
     same = not any(refusal.ran and refusal.kind != "approval" for refusal in audit.refusals)

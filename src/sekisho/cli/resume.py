@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from sekisho import Pending
 from sekisho.cli import lookup, options
 from sekisho.cli.failure import UsageError
-from sekisho.cli.lookup import Recorded
-from sekisho.cli.outcome import FLAGS, see_through
+from sekisho.cli.lookup import RecordedRun
+from sekisho.cli.outcome import FLAGS, run_and_report
 
 HELP = {
     "--approve": "let a call that needs approval run",
@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    out, run = args.out.absolute(), Recorded(args.run, args)
+    out, run = args.out.absolute(), RecordedRun(args.run, args)
     if run.is_export:
         raise UsageError(f"An export cannot be resumed where it lies. First: sekisho runs --import {args.run}")
     decisions = _decisions(args, run.pending)
@@ -51,8 +51,8 @@ def main(args: argparse.Namespace) -> int:
     agent = run.agent
     run_id = agent.fork(run.run_id, step=args.from_step) if args.from_step else run.run_id
     if args.from_step:
-        run.recipe.keep(run_id)
-    return see_through(args, run.recipe, out, lambda driver: driver.resume(agent, run_id, decisions))
+        run.spec.save(run_id)
+    return run_and_report(args, run.spec, out, lambda driver: driver.resume(agent, run_id, decisions))
 
 
 def _decisions(args: argparse.Namespace, waiting: Sequence[Pending]) -> dict[str, bool]:

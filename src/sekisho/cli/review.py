@@ -13,19 +13,19 @@ from sekisho.cli.text import exact, one_line
 MARGIN = "  │ "
 
 
-class Review:
+class Reviewer:
     """`diff` gives the change that a call would make. Calls held for just the `routine` reason can be let through."""
 
     def __init__(self, screen: Screen, diff: Callable[[Call], str] | None = None, routine: str | None = None) -> None:
         self._screen, self._diff, self._routine = screen, diff, routine
-        self._trusted: set[str] = set()
+        self._always_allowed: set[str] = set()
 
     @property
-    def attended(self) -> bool:
+    def is_interactive(self) -> bool:
         return self._screen.is_terminal and sys.stdin.isatty()
 
-    def waves_through(self, pending: Pending) -> bool:
-        return self._is_routine(pending) and pending.call.name in self._trusted
+    def is_always_allowed(self, pending: Pending) -> bool:
+        return self._is_routine(pending) and pending.call.name in self._always_allowed
 
     def ask(self, pending: Pending) -> bool | None:
         """The person's decision, or None if they leave it for later."""
@@ -42,7 +42,7 @@ class Review:
             always = {"a": f"always for {pending.call.name}"} if self._is_routine(pending) else {}
             answer = self._choose("Run it?", {"y": "yes", "n": "no", **always, "l": "later"})
         if answer == "a":
-            self._trusted.add(pending.call.name)
+            self._always_allowed.add(pending.call.name)
         return None if answer == "l" else answer in "yat"
 
     def show(self, pending: Pending) -> None:

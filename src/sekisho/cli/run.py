@@ -3,8 +3,8 @@
 import argparse
 
 from sekisho.cli import attachments, options
-from sekisho.cli.outcome import see_through
-from sekisho.cli.recipe import Recipe
+from sekisho.cli.agent_spec import AgentSpec
+from sekisho.cli.outcome import run_and_report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    asked, prompt = Recipe.of(args), options.prompt_from(args.prompt)
-    agent, recipe = asked.cook()
+    asked, prompt = AgentSpec.from_args(args), options.prompt_from(args.prompt)
+    agent, spec = asked.build()
     prompt, files = attachments.attach(prompt, asked.attached, agent if args.agent else None)
     given = {"files": files, "state": args.state, "thread": args.thread}
-    return see_through(args, recipe, args.out, lambda driver: driver.start(agent, recipe, prompt, **given))
+    return run_and_report(args, spec, args.out, lambda driver: driver.start(agent, spec, prompt, **given))

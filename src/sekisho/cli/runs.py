@@ -6,10 +6,10 @@ import sys
 import msgspec
 
 from sekisho.cli import options
+from sekisho.cli.agent_spec import AgentSpec
 from sekisho.cli.failure import Exit
-from sekisho.cli.lookup import Recorded, chosen_journal
+from sekisho.cli.lookup import RecordedRun, chosen_journal
 from sekisho.cli.outcome import usage_of
-from sekisho.cli.recipe import Recipe
 from sekisho.cli.screen import Screen, Span
 from sekisho.cli.text import as_json, counted, one_line, visible, when
 from sekisho.journal import Journal, RunInfo
@@ -46,13 +46,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     said = Screen(sys.stderr)
     if args.export is not None:
-        recorded = Recorded(args.export, args)
+        recorded = RecordedRun(args.export, args)
         export = recorded.journal.export(recorded.run_id)
         sys.stdout.buffer.write(visible(export.decode()).encode() if sys.stdout.isatty() else export)
     elif args.delete is not None:
-        recorded = Recorded(args.delete, args)
+        recorded = RecordedRun(args.delete, args)
         recorded.journal.delete(recorded.run_id)
-        Recipe.forget(recorded.run_id)
+        AgentSpec.delete(recorded.run_id)
         said.line(f"Deleted run {recorded.run_id}.")
     elif args.delete_thread is not None:
         said.line(f"Deleted {counted(_delete_thread(chosen_journal(args), args.delete_thread), 'run')}.")
@@ -73,7 +73,7 @@ def _delete_thread(journal: Journal, thread: str) -> int:
     runs = journal.runs(thread=thread, limit=sys.maxsize)
     journal.delete(thread=thread)
     for run in runs:
-        Recipe.forget(run.run_id)
+        AgentSpec.delete(run.run_id)
     return len(runs)
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import msgspec
 
 from sekisho.cli import lookup, options
-from sekisho.cli.driver import review_for
+from sekisho.cli.agent_spec import AgentSpec
+from sekisho.cli.driver import reviewer_for
 from sekisho.cli.failure import Exit, UsageError
-from sekisho.cli.lookup import Recorded
+from sekisho.cli.lookup import RecordedRun
 from sekisho.cli.outcome import calls_of, pending_of, show_remedies, usage_of
-from sekisho.cli.progress import Progress
-from sekisho.cli.recipe import Recipe
+from sekisho.cli.progress import ProgressPrinter
 from sekisho.cli.request import request_as_data, show_request
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_json, as_text, counted, one_line, spend, when
@@ -38,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
     if (args.within and not args.step) or (args.html and args.json):
         raise UsageError("--within needs --step." if args.within else "Choose either --html or --json.")
     page = args.html and args.html.expanduser().absolute()
-    run, screen = Recorded(args.run, args), Screen(sys.stdout)
+    run, screen = RecordedRun(args.run, args), Screen(sys.stdout)
     if page:
         from sekisho.cli.page import render
 
@@ -56,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
     return Exit.DONE
 
 
-def _step(run: Recorded, number: int, parent: str) -> Step:
+def _step(run: RecordedRun, number: int, parent: str) -> Step:
     start = start_of_last_run(run.transcript)
     own = (step for step in steps(run.transcript) if step.position > start and step.parent == parent)
     if step := next(itertools.islice(own, number - 1, None), None):
@@ -65,7 +65,7 @@ def _step(run: Recorded, number: int, parent: str) -> Step:
     raise UsageError(f"There is no step {number}: {parent or 'the run'} made {counted(made, 'request')}.")
 
 
-def _as_data(run: Recorded) -> dict[str, object]:
+def _as_data(run: RecordedRun) -> dict[str, object]:
     return msgspec.structs.asdict(run.info) | {
         "reason": run.ending.reason if run.ending else "",
         "output": run.ending and run.ending.output,
@@ -75,8 +75,8 @@ def _as_data(run: Recorded) -> dict[str, object]:
     }
 
 
-def _show_timeline(run: Recorded, screen: Screen, whole: bool) -> None:
-    info, progress = run.info, Progress(screen, whole=whole, decisions=True)
+def _show_timeline(run: RecordedRun, screen: Screen, whole: bool) -> None:
+    info, progress = run.info, ProgressPrinter(screen, whole=whole, decisions=True)
     thread = "" if info.thread == info.run_id else f" · thread {info.thread}"
     screen.line((f"run {info.run_id}", "bold"), (f" · {one_line(info.agent)} · {when(info.started)}{thread}", "dim"))
     made: Counter[str] = Counter()
@@ -94,13 +94,13 @@ def _show_timeline(run: Recorded, screen: Screen, whole: bool) -> None:
         progress.show(entry)
 
 
-def _show_ending(run: Recorded, screen: Screen) -> None:
+def _show_ending(run: RecordedRun, screen: Screen) -> None:
     info, ending = run.info, run.ending
     if ending and ending.status == "done":
         screen.line(as_text(ending.output))
     elif ending and ending.reason and not run.pending:
         screen.line((one_line(ending.reason), "red"))
     for pending in run.pending:
-        review_for(Recipe.recall(run.run_id), screen).show(pending)
+        reviewer_for(AgentSpec.load(run.run_id), screen).show(pending)
         show_remedies(run.run_id, pending, screen)
     screen.line((f"{info.status} · {spend(info.usage)} · {info.updated - info.started:,.1f} s", "dim"))

@@ -16,19 +16,19 @@ OPENED_BY = context.create_key("sekisho.entry")
 
 
 @dataclass(eq=False)
-class _Open:
+class _OpenSpan:
     """A span that has not ended. The last three fields are an agent's."""
 
     span: trace.Span
     name: str
-    above: "_Open | None"
+    above: "_OpenSpan | None"
     attached: tuple[asyncio.Task[Any] | None, Any] | None = None
     usage: t.Usage = field(default_factory=t.Usage)
     unsent: list[t.Message] = field(default_factory=list)
     instructions: str = ""
 
-    def lineage(self) -> Iterable["_Open"]:
-        each: _Open | None = self
+    def lineage(self) -> Iterable["_OpenSpan"]:
+        each: _OpenSpan | None = self
         while each:
             yield each
             each = each.above
@@ -41,9 +41,9 @@ class RunTrace:
         self._tracer, self._content, self._run_id = tracer, content, run_id
         self.task = task
         self.on_task_done: Any = None
-        self.agents: dict[str, _Open] = {}
-        self._chats: dict[str, _Open] = {}
-        self._tools: dict[str, _Open] = {}
+        self.agents: dict[str, _OpenSpan] = {}
+        self._chats: dict[str, _OpenSpan] = {}
+        self._tools: dict[str, _OpenSpan] = {}
 
     def add(self, entry: t.Entry) -> None:
         agent = self.agents.get(entry.parent)
@@ -81,7 +81,7 @@ class RunTrace:
         }
         self.agents[entry.parent] = self._open("invoke_agent", name, entry, attributes, links=links)
 
-    def _end_agent(self, agent: _Open, entry: t.Finished) -> None:
+    def _end_agent(self, agent: _OpenSpan, entry: t.Finished) -> None:
         agent.span.set_attributes(conventions.usage(agent.usage))
         if entry.status == "done" and self._content:
             answer = entry.output if isinstance(entry.output, str) else conventions.as_json(entry.output)
@@ -179,11 +179,11 @@ class RunTrace:
         if around := self._around(entry):
             around.span.add_event(f"sekisho.{name}", attributes, _nanoseconds(entry))
 
-    def _around(self, entry: t.Entry) -> _Open | None:
+    def _around(self, entry: t.Entry) -> _OpenSpan | None:
         scope = entry.parent.partition("#")[0]
         return self.agents.get(scope) or self._tools.get(scope) or self.agents.get("")
 
-    def _open(self, operation: str, name: str, entry: t.Entry, attributes: Attributes, **options: Any) -> _Open:
+    def _open(self, operation: str, name: str, entry: t.Entry, attributes: Attributes, **options: Any) -> _OpenSpan:
         above = self._around(entry)
         span = self._tracer.start_span(
             f"{operation} {name}".strip(),
@@ -194,9 +194,9 @@ class RunTrace:
             start_time=_nanoseconds(entry),
             **options,
         )
-        return _Open(span, name, above)
+        return _OpenSpan(span, name, above)
 
-    def _make_current(self, opened: _Open, entry: t.Entry) -> None:
+    def _make_current(self, opened: _OpenSpan, entry: t.Entry) -> None:
         """An entry is added by the task that then does the work, so spans made in a tool nest under the tool's.
 
         Of several observers only the first does this, since contexts must be left in the reverse of their order.
@@ -205,7 +205,7 @@ class RunTrace:
             current = context.set_value(OPENED_BY, entry, trace.set_span_in_context(opened.span))
             opened.attached = current_task(), context.attach(current)
 
-    def _close(self, opened: _Open, entry: t.Entry, status: str, error: str = "", words: str = "") -> None:
+    def _close(self, opened: _OpenSpan, entry: t.Entry, status: str, error: str = "", words: str = "") -> None:
         """End a span, after any that are still open inside it."""
         for spans in (self._chats, self._tools, self.agents):
             for key, each in list(spans.items()):

@@ -1,6 +1,6 @@
 """How a command made its agent. It is kept for each run, so that `resume` and `replay` can make the agent again.
 
-Recipes name code to import. They are therefore kept in the user's own folder and never in a journal, which may be
+A spec names code to import. It is therefore kept in the user's own folder and never in a journal, which may be
 shared or come from someone else.
 """
 
@@ -22,9 +22,10 @@ from sekisho.journal import Journal, open_journal
 from sekisho.models import Model, resolve
 
 LIMITS = ("steps", "tokens", "usd", "seconds")
+FOLDER = "recipes"  # In the data folder. Released versions wrote there.
 
 
-class Recipe(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
+class AgentSpec(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     """With neither `agent` nor `coder`, it makes the interpreter. Paths are relative to `folder`."""
 
     folder: str
@@ -37,7 +38,7 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     journal: str = ""
 
     @classmethod
-    def of(cls, args: argparse.Namespace, coder: dict[str, Any] | None = None) -> Self:
+    def from_args(cls, args: argparse.Namespace, coder: dict[str, Any] | None = None) -> Self:
         given = vars(args)
         agent = given.get("agent") or ""
         return cls(
@@ -53,7 +54,7 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     def replace(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)
 
-    def is_like(self, other: Self) -> bool:
+    def is_same_agent(self, other: Self) -> bool:
         """Whether both make the same agent in the same folder, whatever their options."""
         return (self.folder, self.agent, self.coder is None) == (other.folder, other.agent, other.coder is None)
 
@@ -64,8 +65,8 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
             self.__dict__["attached"] = attachments.read(self.files)
         return list(self.__dict__["attached"])
 
-    def cook(self) -> tuple[Agent, Self]:
-        """The agent, and this recipe with the journal that was settled on."""
+    def build(self) -> tuple[Agent, Self]:
+        """The agent, and this spec with the journal that was settled on."""
         agent = self._base()
         location = self.journal or ("" if agent.journal.durable else places.default_journal())
         agent = agent.replace(
@@ -89,24 +90,24 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
         return interpreter(model_named(self.model), self.attached)
 
-    def keep(self, run_id: str) -> None:
+    def save(self, run_id: str) -> None:
         try:
             # As ASCII, which can spell a path that is not UTF-8.
-            places.private_file("recipes", _file_name(run_id)).write_text(json.dumps(msgspec.structs.asdict(self)))
+            places.private_file(FOLDER, _file_name(run_id)).write_text(json.dumps(msgspec.structs.asdict(self)))
         except OSError as error:
             logging.getLogger("sekisho").warning("This run's agent will have to be named to resume it: %s", error)
 
     @classmethod
-    def recall(cls, run_id: str) -> Self | None:
+    def load(cls, run_id: str) -> Self | None:
         try:
-            kept = json.loads((places.data_folder() / "recipes" / _file_name(run_id)).read_bytes())
+            kept = json.loads((places.data_folder() / FOLDER / _file_name(run_id)).read_bytes())
             return msgspec.convert(kept, cls)
         except (OSError, ValueError):
             return None
 
     @staticmethod
-    def forget(run_id: str) -> None:
-        (places.data_folder() / "recipes" / _file_name(run_id)).unlink(missing_ok=True)
+    def delete(run_id: str) -> None:
+        (places.data_folder() / FOLDER / _file_name(run_id)).unlink(missing_ok=True)
 
 
 def _file_name(run_id: str) -> str:

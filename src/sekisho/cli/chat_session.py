@@ -12,11 +12,11 @@ from typing import Any
 
 from sekisho import Result, Usage
 from sekisho.cli import attachments, options
-from sekisho.cli.driver import Driver, new_name
+from sekisho.cli.agent_spec import AgentSpec, compacting, model_named
+from sekisho.cli.driver import RunDriver, new_name
 from sekisho.cli.failure import Exit, UsageError, explain
-from sekisho.cli.live import Watch
+from sekisho.cli.live import LiveView
 from sekisho.cli.outcome import explain_ending
-from sekisho.cli.recipe import Recipe, compacting, model_named
 from sekisho.cli.request import show_tokens
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_text, counted, one_line, spend
@@ -41,30 +41,30 @@ def add_thread(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def thread_for(args: argparse.Namespace, journal: Journal, recipe: Recipe) -> str:
+def thread_for(args: argparse.Namespace, journal: Journal, spec: AgentSpec) -> str:
     if not args.latest:
         return str(args.thread or new_name())
     for run in journal.runs(limit=MAX_SEARCHED_RUNS):
-        if (kept := Recipe.recall(run.run_id)) and kept.is_like(recipe):
+        if (kept := AgentSpec.load(run.run_id)) and kept.is_same_agent(spec):
             return run.thread
     raise UsageError("This agent has had no conversation in this folder. Name one with --thread; see: sekisho runs")
 
 
-class Conversation:
-    def __init__(self, args: argparse.Namespace, recipe: Recipe, out: Path | None = None) -> None:
-        self._agent, self._recipe = recipe.cook()
-        self._thread = thread_for(args, self._agent.journal, self._recipe)
-        self._state, self._files = vars(args).get("state"), recipe.attached
-        self._opening = True  # The state and the files have yet to go into this thread.
-        if recipe.agent:
+class ChatSession:
+    def __init__(self, args: argparse.Namespace, spec: AgentSpec, out: Path | None = None) -> None:
+        self._agent, self._spec = spec.build()
+        self._thread = thread_for(args, self._agent.journal, self._spec)
+        self._state, self._files = vars(args).get("state"), spec.attached
+        self._is_first_turn = True  # The state and the files have yet to go into this thread.
+        if spec.agent:
             attachments.check(self._files, self._agent)
-        self._speech = Screen(sys.stdout)
-        self._screen = self._speech if self._speech.is_terminal else Screen(sys.stderr)
-        self._watch = Watch(self._screen, self._speech)
-        self._driver = Driver(self._recipe, self._screen, self._watch, out)
+        self._replies = Screen(sys.stdout)
+        self._screen = self._replies if self._replies.is_terminal else Screen(sys.stderr)
+        self._view = LiveView(self._screen, self._replies)
+        self._driver = RunDriver(self._spec, self._screen, self._view, out)
         self._compact = self._leaving = False
 
-    def hold(self) -> int:
+    def run(self) -> int:
         """Talk until the input ends. With no terminal to ask at, the first turn that is not done ends it too."""
         from sekisho.cli.editor import prompts
 
@@ -85,10 +85,10 @@ class Conversation:
         self._screen.line((one_line(self._agent.name), "bold"), (f" · {self._agent.model.name} · /help", "dim"))
         if runs := self._runs():
             self._remark(f"Continuing {self._thread}, after {counted(len(runs), 'turn')}. The last:")
-            self._watch.progress.block(runs[0].prompt, "> ")
+            self._view.progress.block(runs[0].prompt, "> ")
             said = (entry for entry in self._agent.journal.transcript(thread=self._thread) if type(entry) is Reply)
             if runs[0].status == "done":
-                self._watch.progress.block([each for each in said if not each.parent][-1].text, "")
+                self._view.progress.block([each for each in said if not each.parent][-1].text, "")
             else:
                 self._remark(f"It is {runs[0].status}.")
         self._screen.line()
@@ -115,23 +115,23 @@ class Conversation:
                 self._screen.line()
 
     def _ask(self, text: str) -> Exit:
-        agent, recipe, earlier = self._agent, self._recipe, self._driver.run_id
+        agent, spec, earlier = self._agent, self._spec, self._driver.run_id
         if self._compact:
-            agent, recipe = compacting(agent), recipe.replace(compact=True)
+            agent, spec = compacting(agent), spec.replace(compact=True)
         given: dict[str, Any] = {"thread": self._thread}
-        if self._opening:
-            text, files = attachments.attach(text, self._files, agent if recipe.agent else None)
+        if self._is_first_turn:
+            text, files = attachments.attach(text, self._files, agent if spec.agent else None)
             given |= {"state": self._state, "files": files}
         try:
-            return self._conclude(self._driver.start(agent, recipe, text, **given))
+            return self._conclude(self._driver.start(agent, spec, text, **given))
         finally:
             if self._driver.run_id != earlier:  # Else the turn never began.
-                self._opening = self._compact = False
+                self._is_first_turn = self._compact = False
 
     def _conclude(self, result: Result[Any]) -> Exit:
         if result.status == "done" and not self._was_said(result):
-            self._speech.line(as_text(result.output))
-        if result.pending and self._driver.review.attended:
+            self._replies.line(as_text(result.output))
+        if result.pending and self._driver.reviewer.is_interactive:
             self._remark("Left undecided. /resume asks again; a new prompt drops it.")
         else:
             explain_ending(result, self._driver)
@@ -152,7 +152,7 @@ class Conversation:
         self._screen.line((text, "dim"))
 
     def _commands(self) -> dict[str, str]:
-        methods = vars(Conversation).items()
+        methods = vars(ChatSession).items()
         return {f"/{name[3:]}": method.__doc__ or "" for name, method in methods if name.startswith("do_")}
 
     def _command(self, name: str, argument: str) -> Exit | None:
@@ -181,7 +181,7 @@ class Conversation:
     def do_model(self, name: str = "") -> None:
         """the model; with a name, change it and keep the conversation"""
         if name:
-            self._agent, self._recipe = self._agent.replace(model=model_named(name)), self._recipe.replace(model=name)
+            self._agent, self._spec = self._agent.replace(model=model_named(name)), self._spec.replace(model=name)
         self._remark(f"The model is {self._agent.model.name}.")
 
     def do_compact(self) -> None:
@@ -197,7 +197,7 @@ class Conversation:
 
     def do_new(self) -> None:
         """begin another conversation"""
-        self._thread, self._opening, self._compact = new_name(), True, False
+        self._thread, self._is_first_turn, self._compact = new_name(), True, False
         self._remark("This is a new conversation.")
 
     def do_help(self) -> None:
