@@ -1,8 +1,8 @@
 """State as tools and hooks meet it: a copy to change freely, whose difference becomes an entry."""
 
+import contextlib
 import functools
-import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import msgspec
@@ -10,6 +10,10 @@ import pydantic
 
 from sekisho.errors import SekishoError
 from sekisho.tools.arguments import describe
+from sekisho.tools.classes import adapter_for, fields_of, same
+from sekisho.tools.recheck import validate_again
+from sekisho.tools.shapes import LostError, MisfitError, Shape
+from sekisho.tools.stored import Style, has_tags, lost_in, shape_of
 from sekisho.transcript import StateChange
 
 _ABSENT = object()
@@ -20,31 +24,125 @@ class StateError(SekishoError, ValueError):
 
 
 def load(stored: Mapping[str, Any], type_: Any) -> Any:
-    """A fresh copy. A typed state is given only its own fields, since a plan or a sub-agent may keep others."""
+    """A fresh copy. A typed state is given only its own fields, since a plan or a sub-agent may keep others.
+
+    What is stored has been validated, so validators run again only if it does not fit the type as it is.
+    """
     if type_ is None:
         return msgspec.json.decode(msgspec.json.encode(stored))
-    adapter, fields = _typed(type_)
+    own = _own(stored, type_)
     try:
-        own = {key: value for key, value in stored.items() if key in fields}
-        return adapter.validate_json(msgspec.json.encode(own), by_name=True)
-    except pydantic.ValidationError as error:
-        raise StateError(f"The state is no valid {type_.__name__}: {describe(error)}") from None
+        with contextlib.suppress(MisfitError):
+            if own:
+                return _shape(type_).read(own)
+    except LostError as error:
+        raise StateError(f"The state cannot be restored: {error}. Give it again with run(state=...).") from None
+    with _refusing(type_):
+        return _validate(own, type_)
 
 
 def dump(state: Any, type_: Any) -> dict[str, Any]:
+    if type_ is None:
+        return _dump_plain(state)
+    stored = _dump_typed(state, type_)
+    needless = {key for key in stored if any(lost_in(stored[key])) and _is_default(state, key, type_)}
+    return _storable({key: value for key, value in stored.items() if key not in needless})
+
+
+def admit(state: Any, stored: Mapping[str, Any], type_: Any) -> dict[str, Any]:
+    """What to lay over a thread's state, for the one that a run is given. A dict is validated here, and never again."""
+    if state is not None and not isinstance(state, Mapping):
+        load({**stored, **(given := dump(state, type_))}, type_)
+        return given
+    given = _dump_plain(state) if state else {}
+    if type_ is None:
+        return given
     try:
-        if type_ is None:
-            stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
-        else:
-            stored = _typed(type_)[0].dump_python(state, mode="json", by_alias=False, round_trip=True, warnings=False)
+        validated = _validate(_own({**stored, **given}, type_), type_)
+    except Exception:  # Perhaps only because a validator cannot take what it made earlier in the thread.
+        check(stored, given, type_)
+        return given
+    record = _dump_typed(validated, type_)
+    new = [*(key for key in given if key in record), *_made_up(validated, record, stored, type_)]
+    return given | {key: record[key] for key in new if not any(lost_in(record[key]))}
+
+
+def _made_up(state: Any, record: Mapping[str, Any], stored: Mapping[str, Any], type_: Any) -> list[str]:
+    """The fields that are not stored and that their defaults would not give again, such as a new id."""
+    missing = (key for key in record if key in _fields(type_) and key not in stored)
+    return [key for key in missing if not _is_default(state, key, type_) and not any(lost_in(record[key]))]
+
+
+def _is_default(state: Any, key: str, type_: Any) -> bool:
+    with contextlib.suppress(Exception):  # A factory may need other fields.
+        default = _fields(type_)[key].get_default(call_default_factory=True, validated_data={})
+        return same(getattr(state, key, _ABSENT), default)
+    return False
+
+
+def check(stored: Mapping[str, Any], changes: Mapping[str, Any], type_: Any) -> None:
+    """Raises `StateError` if the changes make the state invalid."""
+    state = load({**stored, **changes}, type_)
+    with _refusing(type_):
+        try:
+            validate_again(type_, state, validated=True)
+        except pydantic.ValidationError as error:
+            if any(not problem["loc"] or problem["loc"][0] in changes for problem in error.errors()):
+                raise
+
+
+def as_shown(stored: Mapping[str, Any], type_: Any) -> dict[str, Any]:
+    """The state for a model to read: without what its type excludes, which is stored all the same."""
+    others = {key: value for key, value in stored.items() if type_ is None or key not in _fields(type_)}
+    if type_ is None:
+        return others
+    own = adapter_for(type_).dump_python(load(stored, type_), mode="json", by_alias=False, warnings=False)
+    return {key: value for key, value in own.items() if key in stored} | others
+
+
+def _dump_plain(state: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
     except (TypeError, ValueError) as error:
         raise StateError(f"The state cannot be stored as JSON ({error}). Keep other objects in your tools.") from None
-    if type_ is None and (key := next((key for key in state if stored.get(key, _ABSENT) != state[key]), None)):
+    if key := next((key for key in state if stored.get(key, _ABSENT) != state[key]), None):
         raise StateError(
             f"state[{key!r}] would not come back from JSON as it is. Use dicts with text keys, lists, text, numbers "
             "and booleans, or give the state a type: Agent(state=YourClass)."
         )
     return stored
+
+
+def _dump_typed(state: Any, type_: Any) -> dict[str, Any]:
+    try:
+        return dict(_shape(type_).write(state))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise StateError(f"The state cannot be stored as JSON ({error}). Keep other objects in your tools.") from None
+
+
+def _storable(stored: dict[str, Any]) -> dict[str, Any]:
+    """Refused now, while that is cheap, rather than when a paused run cannot be resumed."""
+    for place, why in lost_in(stored):
+        raise StateError(f"The state cannot be stored as JSON. At {place}, {why}.")
+    return stored
+
+
+def _settled(state: Any, before: Mapping[str, Any], type_: Any) -> dict[str, Any]:
+    """A changed state, after the validators that tidy a value or derive a field.
+
+    Those are told from validators that transform by coming to rest: run once more, they change nothing.
+    """
+
+    def again(stored: Mapping[str, Any]) -> dict[str, Any]:
+        return _dump_typed(_validate(stored, type_), type_)
+
+    with contextlib.suppress(Exception):  # An invalid state is refused once the hooks have had their say.
+        state = validate_again(type_, state, validated=True)
+    now = _dump_typed(state, type_)
+    with contextlib.suppress(Exception):
+        if (tidied := again(now)) != now and again(tidied) == tidied and again(before) == before:
+            return now | {key: tidied[key] for key in now if not has_tags(now[key])}
+    return now
 
 
 class Holder(Protocol):
@@ -60,20 +158,27 @@ class Draft:
         self.scope, self.type, self._holder = scope, type_, holder
         self._base = holder.state
         self.value = load(self._base, type_)
-        self._before = self._base if type_ is None else dump(self.value, type_)
+        self._before = self._base if type_ is None else self._dumped()
+
+    def _dumped(self) -> dict[str, Any]:
+        return _dump_plain(self.value) if self.type is None else _dump_typed(self.value, self.type)
 
     def change(self) -> StateChange | None:
-        now = dump(self.value, self.type)
+        now = self._dumped()
+        if self.type and now != self._before:
+            now = _settled(self.value, self._before, self.type)
         if not (keys := _differing(self._before, now)):
             return None
-        return StateChange({key: now[key] for key in keys if key in now}, tuple(key for key in keys if key not in now))
+        keys += _made_up(self.value, now, self._base, self.type) if self.type else []
+        changes = {key: now[key] for key in keys if key in now}
+        return StateChange(_storable(changes) if self.type else changes, tuple(key for key in keys if key not in now))
 
     def refresh(self) -> bool:
         """Take in what others have changed meanwhile. True if that touches a key that was changed here too."""
         if self._base is self._holder.state:
             return False
         latest = Draft(self.scope, self._holder, self.type)
-        mine, theirs = _differing(self._before, dump(self.value, self.type)), _differing(self._before, latest._before)
+        mine, theirs = _differing(self._before, self._dumped()), _differing(self._before, latest._before)
         for key in (key for key in theirs if key not in mine):  # In place: the tool may hold on to the object.
             if not isinstance(self.value, dict):
                 object.__setattr__(self.value, key, getattr(latest.value, key))
@@ -89,7 +194,25 @@ def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [key for key in {**old, **new} if old.get(key, _ABSENT) != new.get(key, _ABSENT)]
 
 
+def _validate(stored: Mapping[str, Any], type_: Any) -> Any:
+    return adapter_for(type_).validate_json(msgspec.json.encode(stored), by_name=True)
+
+
+@contextlib.contextmanager
+def _refusing(type_: Any) -> Iterator[None]:
+    try:
+        yield
+    except pydantic.ValidationError as error:
+        raise StateError(f"The state is no valid {type_.__name__}: {describe(error)}") from None
+
+
+def _own(stored: Mapping[str, Any], type_: Any) -> dict[str, Any]:
+    return {key: value for key, value in stored.items() if key in _fields(type_)}
+
+
+_fields = functools.cache(fields_of)
+
+
 @functools.cache
-def _typed(type_: Any) -> tuple[pydantic.TypeAdapter[Any], frozenset[str]]:
-    fields = getattr(type_, "model_fields", None) or getattr(type_, "__dataclass_fields__", None)
-    return pydantic.TypeAdapter(type_), frozenset(fields or typing.get_type_hints(type_))
+def _shape(type_: Any) -> Shape:
+    return shape_of(type_, Style(by_alias=False))

@@ -23,11 +23,16 @@ MAX_DEPTH = 200
 MAX_ITERATED = 1_000_000
 
 _MISSING = frozenset({"NaTType", "NAType", "MaskedConstant"})
+_NOT_LOADED = "[left out: not loaded from the database. Refresh the instance before returning it]"
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 class NoDataError(ValueError):
     """A value has no form that would tell a model anything."""
+
+
+class _TooLongError(NoDataError):
+    """Unlike an odd part, this is not replaced by a note: most of the result would be missing."""
 
 
 def to_data(value: Any) -> Any:
@@ -55,6 +60,8 @@ def _sortable(item: Any) -> str:
 
 
 def _part(value: Any, within: tuple[int, ...]) -> Any:
+    if (type(value) is str and value.isascii()) or type(value) is int:
+        return value
     try:
         return _convert(value, within)
     except _TooLongError:
@@ -63,10 +70,6 @@ def _part(value: Any, within: tuple[int, ...]) -> Any:
         return f"[left out: {error}]"
     except Exception as error:
         return valid_text(f"[left out: reading a {type(value).__name__} raised {type(error).__name__}: {error}]")
-
-
-class _TooLongError(NoDataError):
-    pass
 
 
 def _convert(value: Any, within: tuple[int, ...]) -> Any:
@@ -83,7 +86,7 @@ def _convert(value: Any, within: tuple[int, ...]) -> Any:
     if len(within) >= MAX_DEPTH:
         raise NoDataError(f"a {kind.__name__} that is nested over {MAX_DEPTH} deep")
     within = (*within, id(value))
-    plainer = value if kind in (dict, list, tuple) else _unwrapped(value)
+    plainer = value if kind in (dict, list, tuple, _Pairs) else _unwrapped(value)
     if isinstance(plainer, dict):
         return _mapping(plainer.items(), within)
     if isinstance(plainer, list | tuple):
@@ -114,7 +117,7 @@ def _unwrapped(value: Any) -> Any:
         return table
     if isinstance(value, dict | list | tuple | Set):
         return value
-    if isinstance(value, Mapping) or (hasattr(kind, "keys") and hasattr(kind, "__getitem__")):
+    if isinstance(value, Mapping) or (callable(getattr(kind, "keys", None)) and hasattr(kind, "__getitem__")):
         # A row may repeat a column's name, and then only its position gives each value.
         values = value if isinstance(value, Sequence) else (value[key] for key in value.keys())  # noqa: SIM118
         return _Pairs(zip(value.keys(), values, strict=True))
@@ -156,8 +159,8 @@ def _fields(value: Any) -> dict[str, Any] | None:
         return {field.name: getattr(value, field.name) for field in kind.__attrs_attrs__ if field.repr}
     if isinstance(value, types.SimpleNamespace):
         return vars(value)
-    if hasattr(kind, "__mapper__"):  # SQLAlchemy. What is not loaded yet would take a query.
-        return {name: item for name, item in vars(value).items() if name in kind.__mapper__.column_attrs}
+    if hasattr(kind, "__mapper__"):  # SQLAlchemy. What is not loaded would take a query, on the event loop.
+        return {name: vars(value).get(name, _NOT_LOADED) for name in kind.__mapper__.column_attrs.keys()}  # noqa: SIM118
     return None
 
 

@@ -74,6 +74,12 @@ def lost_in(data: Any, path: str = "") -> Iterator[tuple[str, str]]:
             yield from lost_in(item, f"{path}.{key}")
 
 
+def has_tags(data: Any) -> bool:
+    if isinstance(data, dict):
+        return shapes.TAG in data or any(map(has_tags, data.values()))
+    return isinstance(data, list) and any(map(has_tags, data))
+
+
 def _build(annotation: Any, style: Style) -> Shape:
     shape = _choose(annotation, style)
     if not hasattr(shape, "shape_of"):
