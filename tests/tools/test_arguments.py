@@ -1,4 +1,5 @@
 import collections
+import collections.abc
 import dataclasses
 import datetime
 import json
@@ -80,11 +81,12 @@ class Order(BaseModel):
 @dataclasses.dataclass
 class Weight:
     grams: int
+    kilos: int = dataclasses.field(init=False, default=0)
 
     def __post_init__(self):
         if self.grams < 0:
             raise ValueError("too light")
-        self.grams *= 1000
+        self.kilos, self.grams = self.grams, self.grams * 1000
 
 
 class Box(BaseModel, Generic[T]):
@@ -281,6 +283,7 @@ def test_sets_are_recorded_alike_in_every_process():
     ("annotation", "sent", "got"),
     [
         (list[int], "[60, 80]", [60, 80]),
+        (collections.abc.Iterable[int], "[60, 80]", [60, 80]),
         (Pet, '{"name": "[1]"}', Pet(name="[1]")),
         (list[Pet], ['{"name": "Pochi"}'], [Pet(name="Pochi")]),
         (Box[list[int]], '{"item": "[1]"}', Box[list[int]](item=[1])),

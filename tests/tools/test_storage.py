@@ -131,7 +131,7 @@ def test_but_not_if_a_hook_or_a_tool_supplied_it(tmp_path):
 def test_an_answer_whose_type_has_changed_is_not_handed_back_as_a_dict():
     agent = Agent(ScriptedModel('{"user": "aoi"}'))
     agent.run("Go.", output=dict[str, str], run_id="r")
-    with pytest.raises(SekishoError, match="does not fit .*Receipt"):
+    with pytest.raises(SekishoError, match=r"does not fit .*Receipt"):
         agent.resume("r", output=Receipt)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, Protocol
 
 import msgspec
@@ -15,7 +15,7 @@ from sekisho.errors import DefinitionError, ToolError
 from sekisho.text import clip
 from sekisho.tools.classes import adapter_for
 from sekisho.tools.data import NoDataError, sets_sorted, to_data
-from sekisho.tools.recheck import validator_for_code
+from sekisho.tools.recheck import Kept, validator_for_code
 from sekisho.tools.shapes import MASK, NEVER_STORED, TAG, Lost, LostError, MisfitError, is_tagged, within
 from sekisho.tools.stored import shape_of
 from sekisho.tools.structures import decode_structures
@@ -27,8 +27,11 @@ _WRONG_CLASS = frozenset({"model_type", "dataclass_type", "dict_type", "model_at
 class Arguments(Protocol):
     schema: dict[str, Any]
 
-    def validate(self, args: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
-        """The arguments as the tool's function takes them. Raises `ToolError`, in words that a model can act on."""
+    def validate(self, args: Mapping[str, Any], *, from_json: bool, keep: Collection[str] = ()) -> dict[str, Any]:
+        """The arguments as the tool's function takes them. Raises `ToolError`, in words that a model can act on.
+
+        Among arguments from code, instances are checked but not transformed, and those named in `keep` are left alone.
+        """
 
     def to_json(self, args: Mapping[str, Any]) -> dict[str, Any]:
         """Validated arguments as JSON data, the same in every process. A secret is masked."""
@@ -73,7 +76,9 @@ class TypedArguments:
         self._fields = {parameter.name: self._model.model_fields[field] for field, parameter in numbered}
         self._shapes = {parameter.name: shape_of(parameter.annotation) for parameter in parameters}
 
-    def validate(self, args: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
+    def validate(self, args: Mapping[str, Any], *, from_json: bool, keep: Collection[str] = ()) -> dict[str, Any]:
+        if keep:
+            args = {name: Kept(value) if name in keep else value for name, value in args.items()}
         try:
             values = self._from_json(args) if from_json else self._from_code(args)
         except ValidationError as error:
@@ -155,7 +160,7 @@ class SchemaArguments:
             place = "/".join(map(str, getattr(error, "instance_path", ()))) or "the top"
             raise DefinitionError(f"Tool {tool}: invalid schema at {place}: {str(error).splitlines()[0]}") from None
 
-    def validate(self, args: Mapping[str, Any], *, from_json: bool) -> dict[str, Any]:
+    def validate(self, args: Mapping[str, Any], *, from_json: bool, keep: Collection[str] = ()) -> dict[str, Any]:
         plain = self.to_json(args)
         if self._validator.is_valid(plain):
             return plain

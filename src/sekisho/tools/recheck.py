@@ -8,6 +8,8 @@ user's validators run on a copy: they can refuse a value, and what they return i
 import contextlib
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import pydantic
@@ -18,13 +20,28 @@ from sekisho.tools.classes import adapter_for, copied, map_instances, same, valu
 Schema = Any
 
 _NOT_SCHEMAS = frozenset({"metadata", "serialization", "default", "expected", "members", "json_schema_input_schema"})
+_original: ContextVar[Any] = ContextVar("original")  # The instance that is being checked.
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """An argument that is valid as it is."""
+
+    value: Any
 
 
 def validator_for_code(model: type[pydantic.BaseModel]) -> SchemaValidator:
     """Validates a dict of the model's fields, to a tuple that starts with their values."""
     root, definitions = _opened(model.__pydantic_core_schema__)
-    schema = core_schema.definitions_schema(root["schema"], definitions)
-    return SchemaValidator(_rewritten(schema, _for_new_values), root.get("config"))
+    schema = _rewritten(core_schema.definitions_schema(root["schema"], definitions), _for_new_values)
+    for field in schema["schema"]["fields"].values():
+        holder = field["schema"] if field["schema"]["type"] == "default" else field
+        holder["schema"] = core_schema.no_info_wrap_validator_function(_unless_kept, holder["schema"])
+    return SchemaValidator(schema, root.get("config"))
+
+
+def _unless_kept(value: Any, handler: Callable[[Any], Any]) -> Any:
+    return value.value if type(value) is Kept else handler(value)
 
 
 def validate_again(annotation: Any, value: Any, *, validated: bool) -> Any:
@@ -42,8 +59,9 @@ def rechecked(instance: Any) -> Any:
     if (validator := _checker(instance.__class__)) is None:
         return copied(instance)
     values = instance.root if isinstance(instance, pydantic.RootModel) else values_of(instance)
+    outer = _original.set(instance)
     try:
-        return validator.validate_python(values, by_alias=False, by_name=True, context={_checker: instance})
+        return validator.validate_python(values, by_alias=False, by_name=True)
     except ValidationError:
         # A validator may have made a field of another type than the declared one, which its serializer undoes.
         with contextlib.suppress(Exception):
@@ -52,6 +70,8 @@ def rechecked(instance: Any) -> Any:
             if same(adapter.validate_json(written, by_alias=False, by_name=True), instance):
                 return copied(instance)
         raise
+    finally:
+        _original.reset(outer)
 
 
 @functools.lru_cache(maxsize=512)
@@ -88,16 +108,23 @@ def _without_class(node: Schema) -> Schema:
     if node["type"].startswith("function-"):
         return {key: value for key, value in node.items() if key != "ref"} | {"schema": _without_class(node["schema"])}
 
-    def rebuild(validated: Any, info: core_schema.ValidationInfo) -> Any:
+    def rebuild(validated: Any) -> Any:
         values = {"root": validated} if node.get("root_model") else validated[0]
         if node["type"] == "model" and not node.get("root_model"):
             values |= validated[1] or {}
-        instance = with_values(info.context[_checker], values)  # type: ignore[index]
+        derived = [field["name"] for field in _dataclass_fields(node) if not field.get("init", True)]
+        instance = with_values(_original.get(), {name: values[name] for name in values if name not in derived})
         if node["type"] == "dataclass" and node.get("post_init"):
             _try_on_copy(node["cls"].__post_init__, instance)
         return instance
 
-    return core_schema.with_info_after_validator_function(rebuild, node["schema"])
+    return core_schema.no_info_after_validator_function(rebuild, node["schema"])
+
+
+def _dataclass_fields(node: Schema) -> list[Schema]:
+    while "schema" in node:
+        node = node["schema"]
+    return node["fields"] if node["type"] == "dataclass-args" else []
 
 
 def _rewritten(node: Any, change: Callable[[Schema], Schema]) -> Any:

@@ -7,7 +7,7 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -204,6 +204,8 @@ def _parameter(tool: str, function: Callable[..., Any], parameter: inspect.Param
         raise DefinitionError(
             f"{where} has an unknown type ({error}). Define or import it first, and not under TYPE_CHECKING."
         ) from None
+    if (typing.get_origin(annotation) or annotation) is Iterable:  # pydantic's could be read only once, by the gate.
+        annotation = types.GenericAlias(list, typing.get_args(annotation) or Any)
     return Parameter(
         parameter.name, annotation, ... if parameter.default is parameter.empty else parameter.default, about
     )

@@ -16,6 +16,7 @@ import collections.abc
 import contextlib
 import enum
 import functools
+import sys
 import types
 import typing
 from collections.abc import Iterable, Iterator
@@ -183,8 +184,9 @@ class Alias(Shape):
     def _shape(self) -> Shape:
         alias = typing.get_origin(self._annotation) or self._annotation
         holder = types.SimpleNamespace(__annotations__={"value": alias.__value__})
+        module = getattr(sys.modules.get(alias.__module__), "__dict__", {})
         try:
-            value = typing.get_type_hints(holder, {alias.__name__: alias}, include_extras=True)["value"]
+            value = typing.get_type_hints(holder, module, {alias.__name__: alias}, include_extras=True)["value"]
         except NameError:
             return _build(Any, self._style)
         return shape_of(_substituted(value, self._annotation), self._style)
