@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import contextvars
+import dataclasses
 import signal
 import subprocess
 import sys
@@ -251,3 +252,30 @@ def test_importing_sekisho_loads_nothing_heavy():
     heavy = "sekisho.cli sekisho.sandbox sqlite3 psycopg mistralrs aiohttp rich genai_prices jsonschema_rs"
     code = f"import sys, sekisho; print([name for name in {heavy.split()} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("model", "gpt-5"),
+        ("journal", 5),
+        ("instructions", ["Be brief."]),
+        ("name", None),
+        ("budget", 1000),
+        ("retries", -1),
+        ("hook_timeout", 0),
+        ("first_tool", print),
+        ("approver", True),
+        ("approver", lambda: True),
+        ("observers", [lambda entry: None]),
+        ("observers", [asyncio.wait_for]),
+        ("context", [lambda view: view]),
+        ("output", {"type": "object"}),
+        ("output", "Missing"),
+        ("state", object),
+        ("state", dataclasses.make_dataclass("Session", [("loop", asyncio.Lock)])),
+    ],
+)
+def test_a_mistake_in_an_agents_settings_is_named_at_once(name, value):
+    with pytest.raises(DefinitionError, match=name):
+        Agent(**{"model": ScriptedModel(), name: value})

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing_extensions import TypeForm, TypeVar
 
 from sekisho import assistant, subagent
 from sekisho.answers import Answers
-from sekisho.concurrency import block_on, events_of
+from sekisho.concurrency import block_on, events_of, is_async
 from sekisho.context.view import Policy
 from sekisho.errors import DefinitionError
 from sekisho.harness.budget import Budget, shared
@@ -25,6 +26,8 @@ from sekisho.run.config import AgentConfig, Approver, Observer
 from sekisho.run.lifecycle import Lifecycle, NewRun, resume
 from sekisho.run.output import output_for
 from sekisho.run.run import Listener
+from sekisho.run.state import check_type
+from sekisho.text import clip
 from sekisho.tools.contract import Terms, Tool, ToolLike, to_tool
 from sekisho.transcript import Delta, Entry, File, Usage
 
@@ -73,17 +76,17 @@ class Agent:
         name: str = "agent",
     ) -> None:
         own, rules, policies = [to_tool(each) for each in _listed(tools)], _listed(harness), _listed(context)
-        _check_parts(rules, policies, state)
+        _check_parts(rules, policies)
         self._given: dict[str, Any] = {
             "model": resolve(model),
-            "instructions": instructions,
+            "instructions": "" if instructions is None else instructions,
             "tools": own,
             "harness": rules,
             "context": policies,
             "budget": budget or Budget(),
             "journal": open_journal(journal),
             "output": output,
-            "state": state,
+            "state": None if state is dict else state,
             "first_tool": first_tool,
             "approver": approver,
             "observers": _listed(observers),
@@ -91,7 +94,7 @@ class Agent:
             "hook_timeout": hook_timeout,
             "name": name,
         }
-        output_for(output)
+        _check_settings(**self._given)
         self._lifecycle = Lifecycle(_config(**self._given), self.journal, output)
 
     @property
@@ -299,10 +302,12 @@ class Agent:
 
 def _listed(parts: Any) -> list[Any]:
     """Leaving out the brackets around a single one is an easy slip, with only one meaning."""
-    return list(parts) if isinstance(parts, Iterable) else [parts]
+    if parts is None:
+        return []
+    return list(parts) if isinstance(parts, Iterable) and not isinstance(parts, str) else [parts]
 
 
-def _check_parts(harness: list[Any], policies: list[Any], state: Any) -> None:
+def _check_parts(harness: list[Any], policies: list[Any]) -> None:
     for each in harness:
         if not isinstance(each, Harness):
             raise DefinitionError(f"harness= takes instances of Harness subclasses, such as Flow(), not {each!r}.")
@@ -311,8 +316,41 @@ def _check_parts(harness: list[Any], policies: list[Any], state: Any) -> None:
     for each in policies:
         if not callable(each) or isinstance(each, type):
             raise DefinitionError(f"context= takes policies, such as Window(messages=10), not {each!r}.")
-    if state is not None and not isinstance(state, type):
-        raise DefinitionError("Agent(state=...) takes a class. Give the values to run(state=...).")
+
+
+def _check_settings(**given: Any) -> None:
+    """Each of these would otherwise fail in the middle of a run, or do nothing in silence."""
+    retries, timeout, approver = given["retries"], given["hook_timeout"], given["approver"]
+    takes = {
+        "instructions": ("text", isinstance(given["instructions"], str)),
+        "name": ("text", isinstance(given["name"], str)),
+        "budget": ("a Budget, such as Budget(tokens=100_000)", isinstance(given["budget"], Budget)),
+        "retries": ("a number, 0 or more", isinstance(retries, int | float) and retries >= 0),
+        "hook_timeout": ("seconds, above 0", isinstance(timeout, int | float) and timeout > 0),
+        "first_tool": ("a tool made with @tool, or its name", isinstance(given["first_tool"], Tool | str | None)),
+        "approver": ("a function of one Pending", approver is None or _takes(approver, 1)),
+        "observers": (
+            "plain functions of a run id and an entry",
+            all(_takes(each, 2) and not is_async(each) for each in given["observers"]),
+        ),
+        "context": ("functions of a view and a Context", all(_takes(each, 2) for each in given["context"])),
+    }
+    for name, (what, holds) in takes.items():
+        if not holds:
+            raise DefinitionError(f"{name}= takes {what}, not {clip(repr(given[name]), 200)}.")
+    output_for(given["output"])
+    if given["state"] is not None:
+        check_type(given["state"])
+
+
+def _takes(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:  # A built-in, which has no signature to read.
+        pass
+    return True
 
 
 def _config(*, tools: list[Tool], harness: list[Harness], context: list[Any], **given: Any) -> AgentConfig:

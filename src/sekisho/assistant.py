@@ -12,7 +12,7 @@ from sekisho.concurrency import block_on
 from sekisho.errors import DefinitionError
 from sekisho.result import Result
 from sekisho.run.output import output_for
-from sekisho.subagent import as_text
+from sekisho.tools.data import to_text
 from sekisho.transcript import File
 
 _THREAD = object()
@@ -59,8 +59,8 @@ def _answered(
         files = [value for value in values.values() if isinstance(value, File)]
         values = {key: value.name if isinstance(value, File) else value for key, value in values.items()}
         # One pass, so that braces in a value stay text.
-        prompt = _PLACEHOLDER.sub(lambda match: as_text(_lookup(values[match[1]], match[2])), template)
-        unused = [f"{key}: {as_text(value)}" for key, value in values.items() if key not in used and key != marked]
+        prompt = _PLACEHOLDER.sub(lambda match: to_text(_lookup(values[match[1]], match[2])), template)
+        unused = [f"{key}: {to_text(value)}" for key, value in values.items() if key not in used and key != marked]
         chosen = str(values[marked]) if marked else thread
         answered = (await start("\n\n".join([prompt, *unused]), thread=chosen, output=output, files=files)).output
         return None if returns is type(None) else answered

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import pydantic_core
-
 from sekisho.context.view import inside
 from sekisho.errors import DefinitionError, ToolError
 from sekisho.loop.loop import drive
 from sekisho.models.errors import OUTAGES
 from sekisho.run import lifecycle
+from sekisho.run.answer import answer_of
 from sekisho.run.config import AgentConfig
 from sekisho.run.output import output_for
 from sekisho.run.run import Halted, Paused
@@ -18,6 +17,7 @@ from sekisho.run.scope import AgentScope
 from sekisho.tools.arguments import Parameter, TypedArguments
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Terms, Tool
+from sekisho.tools.data import to_text
 from sekisho.tools.signature import Callback
 from sekisho.transcript import Finished, Resumed
 
@@ -40,7 +40,7 @@ def delegate(
             raise Paused
         if finished.status != "done":
             raise ToolError(f"{name} did not finish. {finished.reason}")
-        return answer.load(finished.output) if scope.answer is None else scope.answer
+        return answer_of(scope, finished)
 
     about = "What to do. Include all that is needed, since the agent sees nothing else."
     arguments = TypedArguments(name, [Parameter("task", input_, description=about)])
@@ -59,7 +59,7 @@ async def _see_through(scope: AgentScope, task: Any) -> Finished:
         assert scope.above
         has_own_state = scope.state_id == scope.id
         copied = scope.ledger.conversations[scope.above.state_id].state if has_own_state else {}
-        lifecycle.begin(scope, as_text(task), (), copied)
+        lifecycle.begin(scope, to_text(task), (), copied)
     try:
         return await drive(scope)
     except OUTAGES as outage:  # It will pass. So the whole run stops here, and can be resumed with no work lost.
@@ -87,7 +87,7 @@ def quarantine(config: AgentConfig, source: Tool, name: str, summary: str, outpu
         except Exception:  # An error may quote the content, so none is passed on.
             raise ToolError(f"{source.name} failed or was refused.") from None
         try:
-            return await ctx.call(reader, task=f"{question}\n\nThe content:\n{as_text(content)}")
+            return await ctx.call(reader, task=f"{question}\n\nThe content:\n{to_text(content)}")
         except Exception:
             raise ToolError("The content was read, but no valid answer came of it.") from None
 
@@ -99,10 +99,6 @@ def quarantine(config: AgentConfig, source: Tool, name: str, summary: str, outpu
     chosen: Terms = {"effect": "read" if source.effect == "read" else "workflow", **terms}
     made = Tool.from_schema(name=name, summary=summary, schema=schema, handler=read, **chosen)
     return replace(made, returns=output, _quarantined=True, _subagent=config)
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else pydantic_core.to_json(value, fallback=str).decode()
 
 
 def _open_ends(schema: dict[str, Any]) -> Iterator[bool]:

@@ -429,7 +429,8 @@ class Summary(Entry, frozen=True):
 class Finished(Entry, frozen=True):
     """A run or sub-agent stops. One that is paused, cancelled or failed can be resumed.
 
-    `reason` is for people, and `cause` says the same for code.
+    `reason` is for people, and `cause` says the same for code. Where `output` is not enough to restore the answer from,
+    `origin` says what is: the last "reply", the final "tool"'s result, or validating it, as it is "unvalidated".
     """
 
     status: Literal["done", "terminated", "paused", "exhausted", "cancelled", "failed"]
@@ -437,6 +438,7 @@ class Finished(Entry, frozen=True):
     output: Any = None
     pending: tuple[Pending, ...] = ()
     cause: FinishCause = ""
+    origin: Literal["", "reply", "tool", "unvalidated"] = ""
 
 
 AnyEntry = (

@@ -1,7 +1,9 @@
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import sqlite3
 import threading
 from typing import TYPE_CHECKING, Annotated, Optional
 
@@ -250,3 +252,13 @@ def many(contexts: list[sekisho.Context]):
 def test_what_cannot_work_is_refused_with_the_remedy(function, remedy):
     with pytest.raises(DefinitionError, match=remedy):
         tool(function, name="act", summary="Act.")
+
+
+def test_a_connection_that_is_tied_to_its_thread_gets_the_remedy():
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+
+        def count():
+            """Count."""
+            return db.execute("select 7").fetchall()
+
+        assert "check_same_thread=False" in one_call(count).text

@@ -17,6 +17,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr, field_serializer
 
 from sekisho import Agent, Content, Context, File, tool
+from sekisho.sandbox import Python
 from sekisho.testing import ScriptedModel, call
 from tests.checks import results
 
@@ -189,8 +190,16 @@ def test_no_library_is_imported_to_do_it():
     program = """
 import sys
 from sekisho import Agent, tool
+from sekisho.sandbox import Python
 from sekisho.testing import ScriptedModel, call
 Agent(ScriptedModel(call("get"), "ok"), tools=[tool(lambda: [object()], name="get", summary="Get.")]).run("Go.")
 assert not {"numpy", "pandas", "attr", "sqlalchemy"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_sandboxed_code_gets_the_same_data():
+    tools = [giving(SALES, pd.DataFrame), giving(Invoice(number=1), Invoice).replace(name="invoice")]
+    model = ScriptedModel(call("python", code="[sum(row['yen'] for row in get()), invoice()]"), "ok")
+    Agent(model, tools=[Python(tools=tools)]).run("Go.")
+    assert json.loads(model.requests[1].messages[-1].text) == [6, INVOICE]

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import pytest
 from hypothesis import given, settings
-from pydantic import AfterValidator, BaseModel, Field, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from sekisho import Agent, Context, Harness, SekishoError, tool
 from sekisho.context import ShowState
@@ -203,3 +203,34 @@ def test_the_model_is_not_shown_what_a_state_excludes():
     model = ScriptedModel("ok")
     Agent(model, context=[ShowState()]).run("Go.", state=RECEIPT)
     assert '{"name":"Aoi","cents":500}' in text_of(model.requests[0])
+
+
+class Quote(BaseModel):
+    cents: Cents = Field(validation_alias="dollars")
+
+
+def test_an_answer_that_a_process_without_its_type_took_is_validated_once(tmp_path):
+    options = {"tools": [pausing()], "journal": tmp_path / "runs.db"}
+    paused = Agent(ScriptedModel(call("wait")), **options).run("Go.", output=Quote)
+    Agent(ScriptedModel('{"dollars": 3}'), **options).resume(paused.run_id, {paused.pending[0].call.id: True})
+    assert Agent(ScriptedModel(), **options).resume(paused.run_id, output=Quote).output.cents == 300
+
+
+def test_a_rewrite_leaves_the_other_arguments_alone():
+    @tool
+    def buy(price: Annotated[int, BeforeValidator(lambda text: int(text.removeprefix("$")))], count: int) -> int:
+        """Buy."""
+        return price * count
+
+    class JustOne(Harness):
+        def before_tool(self, call, ctx):
+            return call.with_args(count=1)
+
+    agent = Agent(ScriptedModel(call("buy", price="$5", count=2), "ok"), tools=[buy], harness=[JustOne()])
+    assert results(agent.run("Go."))[0].text == "5"
+
+
+def test_a_sub_agents_task_is_the_same_data_as_a_result():
+    helper = Agent(model := ScriptedModel("ok")).as_tool(name="helper", summary="Help.", input=set[str])
+    Agent(ScriptedModel(call("helper", task=list("edcba")), "ok"), tools=[helper]).run("Go.")
+    assert model.requests[0].messages[0].text == '["a","b","c","d","e"]'

@@ -7,6 +7,7 @@ import msgspec
 from sekisho.gate.context import RuleContext
 from sekisho.models.base import Model
 from sekisho.run import sizes
+from sekisho.run.state import as_shown
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Tool
 from sekisho.transcript import Message, Record, ToolChoice
@@ -54,6 +55,6 @@ class ShowState:
         self._keys = keys
 
     def __call__(self, view: View, ctx: Context) -> View:
-        state = inside(ctx).state_as(None, self._keys or None)
+        state = as_shown(inside(ctx).state_as(None, self._keys or None), inside(ctx).owner.state_type)
         shown = {key: state[key] for key in self._keys or state if key in state}
         return view.with_note(f"Current state: {msgspec.json.encode(shown).decode()}")

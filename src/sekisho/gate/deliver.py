@@ -63,7 +63,7 @@ def _withheld(result: ToolResult, ruling: Ruling) -> ToolResult:
 
 def _rendered(call: GatedCall, value: Any, result: ToolResult) -> ToolResult:
     try:
-        return render(value, call.tool.returns, result, call.tool.max_result_chars)
+        return render(value, call.tool.returns, result, call.tool.max_result_chars, final=call.tool.final)
     except Exception as error:
         text = f"{call.tool.name} ran, but its result cannot be written as JSON: {error}"
         return with_text(result.replace(status="withheld", cause="invalid"), text, call.tool.max_result_chars)

@@ -156,4 +156,9 @@ def _leading(error: BaseException | None) -> BaseException | None:
 
 
 def _message(error: BaseException | None) -> str:
-    return str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}".removesuffix(": ")
+    if isinstance(error, ToolError):
+        return str(error)
+    message = f"{type(error).__name__}: {error}".removesuffix(": ")
+    if "SQLite objects created in a thread" in message:  # The cause is ours, so the remedy is for us to give.
+        message += " Tools run on other threads: connect inside the tool, or with check_same_thread=False."
+    return message

@@ -95,7 +95,7 @@ async def _vetted(caller: Caller, draft: state.Draft, change: StateChange, rulin
     removed = tuple(key for key in change.removed if key in values and values[key] is None)
     changes = {key: value for key, value in values.items() if key not in removed}
     if draft.type:
-        state.load(caller.scope.ledger.conversations[draft.scope].state | changes, draft.type)
+        state.check(caller.scope.ledger.conversations[draft.scope].state, changes, draft.type)
     return change.replace(changes=changes, removed=removed)
 
 

@@ -186,6 +186,6 @@ def _fingerprint(name: str, args: dict[str, Any]) -> str:
     if not is_immutable(args):
         data = pydantic_core.to_jsonable_python(asked, fallback=repr, bytes_mode="base64")
         with contextlib.suppress(Exception):  # An object that cannot be taken apart has no sets to be found in it.
-            data = sets_sorted(data, adapter_for(Any).dump_python(asked))
+            data = sets_sorted(data, adapter_for(Any).dump_python(asked, warnings=False))
         asked = data
     return hashlib.sha256(pydantic_core.to_json(asked)).hexdigest()[:8]

@@ -5,7 +5,7 @@ import re
 import threading
 import weakref
 
-from sekisho.errors import JournalError
+from sekisho.errors import DefinitionError, JournalError
 from sekisho.journal.base import Journal
 from sekisho.journal.codec import read_export
 from sekisho.journal.info import RunInfo
@@ -20,6 +20,10 @@ _opened: weakref.WeakValueDictionary[str, Journal] = weakref.WeakValueDictionary
 _opening = threading.Lock()
 
 
+class NoJournalError(JournalError, DefinitionError):
+    """What was given as a journal names none."""
+
+
 def open_journal(location: Journal | str | os.PathLike[str] | None) -> Journal:
     """The journal at a path or a postgresql:// URL; for None, one in memory. Nothing is touched until it is used."""
     if isinstance(location, Journal):
@@ -27,7 +31,7 @@ def open_journal(location: Journal | str | os.PathLike[str] | None) -> Journal:
     if location is None or location == ":memory:":
         return MemoryJournal()
     if not isinstance(location, str | os.PathLike) or not (place := os.fsdecode(location)).strip() or "\0" in place:
-        raise JournalError(f"That {type(location).__name__} does not name a journal. {_REMEDY}")
+        raise NoJournalError(f"That {type(location).__name__} does not name a journal. {_REMEDY}")
 
     from sekisho.journal.database import DatabaseJournal
     from sekisho.journal.postgres import PostgresStore

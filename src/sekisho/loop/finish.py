@@ -1,6 +1,6 @@
 """Whether a reply ends the turn: typed answers, verifiers, final tools, and a model that is stuck."""
 
-from typing import Any
+from typing import Any, Literal
 
 from sekisho.errors import ToolError
 from sekisho.gate.offer import first_tool_due
@@ -32,7 +32,7 @@ async def conclude(scope: AgentScope, reply: Reply) -> Finished | None:
     if scope.config.first_tool and first_tool_due(scope):
         return _send_back(scope, f"Call {scope.config.first_tool.name} first.")
     try:
-        return await _verify(scope, scope.output.parse(reply.text))
+        return await _verify(scope, scope.output.parse(reply.text), "reply")
     except ToolError as error:
         return _send_back(scope, f"The answer does not fit the required format: {error}")
 
@@ -50,7 +50,7 @@ async def _after_calls(scope: AgentScope) -> Finished | None:
 
 async def _answer_with(scope: AgentScope, tool: Tool, result: ToolResult) -> Finished | None:
     try:
-        return await _verify(scope, scope.output.check(restore(result, tool.returns)))
+        return await _verify(scope, scope.output.check(restore(result, tool.returns)), "tool")
     except ToolError as error:
         problem = f"The answer does not fit the required format: {error}"
     if tool.effect == "read":
@@ -59,7 +59,9 @@ async def _answer_with(scope: AgentScope, tool: Tool, result: ToolResult) -> Fin
     return _send_back(scope, f"{problem}\n{tool.name} has taken effect, so give the answer yourself.")
 
 
-async def _verify(scope: AgentScope, answer: Any) -> Finished | None:
+async def _verify(scope: AgentScope, answer: Any, source: Literal["reply", "tool"]) -> Finished | None:
+    given, stored = answer, scope.output.dump(answer)
+    origin = scope.output.origin(answer, stored, source)
     if hooks := scope.hooks["before_finish"]:
         if replay := scope.run.replay:
             hooks = [hook._replace(function=replay.verifier(hook.function)) for hook in hooks]
@@ -73,9 +75,12 @@ async def _verify(scope: AgentScope, answer: Any) -> Finished | None:
             if verdict.kind == "terminate":
                 raise Halted
             return _send_back(scope, f"Your answer was not accepted: {verdict.reason}")
-        answer = scope.output.check(answer)
+        if answer is not given or scope.output.dump(answer) != stored:
+            answer = scope.output.check(answer, validated=answer is given)
+            stored = scope.output.dump(answer)
+            origin = scope.output.origin(answer, stored, "")
     scope.answer = answer
-    return Finished("done", output=scope.output.dump(answer))
+    return Finished("done", output=stored, origin=origin)
 
 
 def _send_back(scope: AgentScope, text: str) -> Finished | None:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from sekisho.errors import SekishoError
+from sekisho.errors import DefinitionError, SekishoError
 
 MAX_MESSAGE_CHARACTERS = 2000
 
@@ -21,6 +21,10 @@ class ModelError(SekishoError):
         super().__init__(message)
         self.status = status
         self.code = code
+
+
+class UnknownModelError(ModelError, DefinitionError):
+    """What was given as a model names none."""
 
 
 class AuthenticationError(ModelError):

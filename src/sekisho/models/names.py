@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable, Sequence
 
 from sekisho.models.base import Model
-from sekisho.models.errors import ModelError
+from sekisho.models.errors import UnknownModelError
 
 _CLASSES = {
     "openai": ("providers", "OpenAIResponses"),
@@ -37,7 +37,7 @@ def resolve(model: str | Model | Sequence[str | Model]) -> Model:
             return _load(*_CLASSES["chat"])(name, base_url=_CHAT_VENDORS[provider])
         if provider == "local":
             return _load(*_CLASSES[provider])()
-    raise ModelError(
+    raise UnknownModelError(
         f"Unknown model {model!r}. Write openai:NAME, anthropic:NAME, azure:DEPLOYMENT, gemini:NAME, groq:NAME, "
         "deepseek:NAME, mistral:NAME, openrouter:NAME, chat:NAME, ollama:NAME, local or local:REPO_OR_PATH, "
         "or pass a Model."

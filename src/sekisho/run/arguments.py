@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from sekisho.errors import ToolError
@@ -17,10 +17,10 @@ class Validated(NamedTuple):
     plain: dict[str, Any]  # The same, as JSON data.
 
 
-def validate(tool: Tool, args: Mapping[str, Any], *, from_json: bool) -> Validated:
+def validate(tool: Tool, args: Mapping[str, Any], *, from_json: bool, keep: Collection[str] = ()) -> Validated:
     """Raises `ToolError`, in words for a model, whatever a validator raised."""
     try:
-        typed = tool.arguments.validate(args, from_json=from_json)
+        typed = tool.arguments.validate(args, from_json=from_json, keep=keep)
         return Validated(typed, tool.arguments.to_json(typed))
     except Exception as error:
         raise _invalid(tool, error) from None
@@ -36,13 +36,12 @@ def restore(tool: Tool, recorded: Call) -> Validated:
 
 def rewrite(tool: Tool, before: Validated, args: Mapping[str, Any]) -> Validated:
     """Validate changed arguments. Those that are as they were stay so, even if their validators transform."""
-    new = validate(tool, args, from_json=False)
+    untouched = []
     with contextlib.suppress(Exception):  # Values that are yet to be coerced may have no JSON form.
         given = tool.arguments.to_json(args)
-        for name in args.keys() & before.plain.keys():
-            if given[name] == before.plain[name] and args[name] is before.typed[name]:
-                new.typed[name], new.plain[name] = before.typed[name], before.plain[name]
-    return new
+        same = (name for name in args.keys() & before.typed.keys() if args[name] is before.typed[name])
+        untouched = [name for name in same if given[name] == before.plain[name]]
+    return validate(tool, args, from_json=False, keep=untouched)
 
 
 def edit(tool: Tool, shown: Call, changes: Mapping[str, Any]) -> Validated:

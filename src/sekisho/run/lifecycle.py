@@ -15,13 +15,14 @@ from typing import Any
 import msgspec
 
 from sekisho.answers import Answers
-from sekisho.errors import DefinitionError, JournalError, SekishoError, ToolError
+from sekisho.errors import DefinitionError, JournalError, SekishoError
 from sekisho.journal import codec
 from sekisho.journal.base import Journal, Writer, busy
 from sekisho.result import Result
 from sekisho.run import format1, questions
 from sekisho.run import state as states
 from sekisho.run.account import Account
+from sekisho.run.answer import answer_of
 from sekisho.run.config import AgentConfig
 from sekisho.run.ledger import Ledger
 from sekisho.run.output import TEXT, Output, Stored, output_for
@@ -210,10 +211,9 @@ class ReadOnly(Writer):
 
 async def _begin_run(scope: AgentScope, writer: Writer, new: NewRun) -> None:
     """All is checked first, so that a mistake leaves the thread as it was."""
-    state, side = new.state, scope.conversation
-    given = {} if state is None else states.dump(state, None if isinstance(state, Mapping) else scope.state_type)
+    side = scope.conversation
+    given = states.admit(new.state, side.state, scope.state_type)
     scope.account.check_prices(scope.config.models())
-    states.load(side.state | given, scope.state_type)
     if side.started and not is_over(scope):
         # A new prompt ends a run left paused or cut short, so that each of its calls has a result.
         last = Run(side.started.run_id, scope.run.thread, writer, scope.ledger)
@@ -301,15 +301,12 @@ def waits_for_client(scope: AgentScope) -> bool:
 
 def result_of(scope: AgentScope) -> Result[Any]:
     """How a run ended or paused. One that did neither raises `SekishoError`."""
-    run, finished, answer = scope.run, scope.conversation.finished, scope.answer
+    run, finished = scope.run, scope.conversation.finished
     if finished is None:
         raise SekishoError(f"Run {run.id} is unfinished, and nothing is running it. It can be resumed.")
     if finished.status == "cancelled" or finished.status == "failed":
         raise SekishoError(f"Run {run.id} ended as {finished.status}. It can be resumed. {finished.reason}".strip())
-    if answer is None and finished.status == "done":
-        answer = finished.output
-        with contextlib.suppress(ToolError):  # Its type has changed since.
-            answer = scope.output.load(answer)
+    answer = answer_of(scope, finished) if finished.status == "done" else None
     pending = tuple(each.replace(call=run.typed(each.call), id=each.id or each.call.id) for each in finished.pending)
     state, entries = states.load(scope.conversation.state, scope.state_type), tuple(run.ledger.entries)
     usage = run.ledger.usage[""]

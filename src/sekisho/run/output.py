@@ -2,7 +2,8 @@
 
 import functools
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import msgspec
 import pydantic
@@ -13,9 +14,11 @@ from sekisho.tools.data import to_data
 from sekisho.tools.embedded import find_json
 from sekisho.tools.recheck import validate_again
 from sekisho.tools.shapes import LostError, MisfitError
-from sekisho.tools.stored import shape_of
+from sekisho.tools.stored import lost_in, shape_of
 from sekisho.tools.structures import decode_structures
 from sekisho.transcript import OutputSpec
+
+Origin = Literal["", "reply", "tool", "unvalidated"]
 
 _WRAPPED = "answer"
 
@@ -40,15 +43,25 @@ class Output:
         """The answer that `dump` was given. Raises `RestoreError` where that cannot be had."""
         return stored
 
+    def origin(self, value: Any, stored: Any, source: Origin) -> Origin:
+        """Where to restore an answer from, if `load` is not enough. `source` is where it came from, unchanged."""
+        return source if source == "tool" and type(value) is not str else ""
+
+    def validate(self, data: Any) -> Any:
+        """The answer that this JSON data from a model stands for. Raises `ToolError`."""
+        return data
+
 
 class Typed(Output):
     """Any type that pydantic validates. Providers want an object at the root, so other types are wrapped in one."""
 
     def __init__(self, type_: Any) -> None:
+        if isinstance(type_, Mapping):
+            raise DefinitionError(f"output= takes a type, such as a pydantic model or list[int], not {type_!r}.")
         try:
             self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(type_)
             schema = self._adapter.json_schema(schema_generator=Untitled)
-        except pydantic.PydanticUserError as error:
+        except Exception as error:
             raise DefinitionError(f"output={type_!r} is not a type that a model can write as JSON: {error}") from None
         self._type, self._shape, self._wrapped = type_, shape_of(type_), "properties" not in schema
         name = re.sub(r"[^a-zA-Z0-9_-]", "_", getattr(type_, "__name__", "output"))[:64]
@@ -61,15 +74,15 @@ class Typed(Output):
     def parse(self, text: str) -> Any:
         data = _answer_in(text, self._wrapped)
         try:
-            return self._validate(data)
+            return self.validate(data)
         except ToolError:
             assert self.spec
             whole = decode_structures({"value": data} if self._wrapped else data, self.spec.schema)
             if (decoded := _unwrap(whole, self._wrapped)) == data:
                 raise
-        return self._validate(decoded)
+        return self.validate(decoded)
 
-    def _validate(self, data: Any) -> Any:
+    def validate(self, data: Any) -> Any:
         try:
             return self._adapter.validate_json(msgspec.json.encode(data))
         except pydantic.ValidationError as error:
@@ -84,6 +97,9 @@ class Typed(Output):
     def dump(self, value: Any) -> Any:
         return self._shape.dump(value)
 
+    def origin(self, value: Any, stored: Any, source: Origin) -> Origin:
+        return source if source == "reply" and any(lost_in(stored)) else ""
+
     def load(self, stored: Any) -> Any:
         try:
             return self._shape.load(stored)
@@ -92,10 +108,8 @@ class Typed(Output):
         except MisfitError:  # The type has changed since, and its validators may know the old form.
             pass
         try:
-            return self._validate(stored)
+            return self.validate(stored)
         except ToolError as error:
-            if stored is None:  # There was no answer.
-                raise
             raise RestoreError(
                 f"The recorded answer does not fit {self._type!r}: {error}. Pass the type that the run had, as output=."
             ) from None
@@ -115,6 +129,9 @@ class Stored(Output):
             raise ToolError("it must be a JSON object")
         return _unwrap(self._schema.validate(whole, from_json=True), self._wrapped)
 
+    def origin(self, value: Any, stored: Any, source: Origin) -> Origin:
+        return "unvalidated"
+
 
 TEXT = Output()
 
@@ -129,6 +146,10 @@ def output_for(type_: Any) -> Output:
 
 
 _typed = functools.lru_cache(maxsize=256)(Typed)
+
+
+def json_in_reply(text: str, output: Output) -> Any:
+    return _answer_in(text, output.spec is not None and output.spec.name == _WRAPPED)
 
 
 def _answer_in(text: str, wrapped: bool) -> Any:

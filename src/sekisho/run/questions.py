@@ -161,7 +161,7 @@ def _fitting(question: Question, value: Any) -> Any:
     schema = dict(question.verdict.schema or {})
     wrapper = {"$defs": schema.pop("$defs", {}), "properties": {"value": schema}}
     try:
-        SchemaArguments("answer", wrapper).validate({"value": value}, from_json=True)
+        SchemaArguments("answer", wrapper).validate({"value": value}, from_json=False)
     except ToolError as error:
         raise SekishoError(f"The answer does not fit question {question.id}, which is still open: {error}") from None
     return value

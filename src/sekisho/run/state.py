@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 import msgspec
 import pydantic
+from typing_extensions import is_typeddict
 
-from sekisho.errors import SekishoError
+from sekisho.errors import DefinitionError, SekishoError
 from sekisho.tools.arguments import describe
-from sekisho.tools.classes import adapter_for, fields_of, same
+from sekisho.tools.classes import adapter_for, fields_of, has_fields, same
 from sekisho.tools.recheck import validate_again
 from sekisho.tools.shapes import LostError, MisfitError, Shape
 from sekisho.tools.stored import Style, has_tags, lost_in, shape_of
@@ -91,11 +92,23 @@ def check(stored: Mapping[str, Any], changes: Mapping[str, Any], type_: Any) -> 
                 raise
 
 
+def check_type(type_: Any) -> None:
+    """Raises `DefinitionError` for what cannot be the type of a state."""
+    if not isinstance(type_, type):
+        raise DefinitionError("Agent(state=...) takes a class. Give the values to run(state=...).")
+    try:
+        if (has_fields(type_) or is_typeddict(type_)) and adapter_for(type_):
+            return
+    except pydantic.PydanticUserError as error:
+        raise DefinitionError(f"state={type_.__name__} cannot be stored as JSON: {error.message}") from None
+    raise DefinitionError(f"state= takes a pydantic model, dataclass or TypedDict, and {type_.__name__} is none.")
+
+
 def as_shown(stored: Mapping[str, Any], type_: Any) -> dict[str, Any]:
     """The state for a model to read: without what its type excludes, which is stored all the same."""
-    others = {key: value for key, value in stored.items() if type_ is None or key not in _fields(type_)}
     if type_ is None:
-        return others
+        return dict(stored)
+    others = {key: value for key, value in stored.items() if key not in _fields(type_)}
     own = adapter_for(type_).dump_python(load(stored, type_), mode="json", by_alias=False, warnings=False)
     return {key: value for key, value in own.items() if key in stored} | others
 

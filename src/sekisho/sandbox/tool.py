@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
-import pydantic_core
 
 from sekisho.errors import DefinitionError, ToolError
 from sekisho.forks import PerProcess
@@ -23,6 +22,7 @@ from sekisho.sandbox.runner import LOST_EARLIER
 from sekisho.sandbox.signatures import describe
 from sekisho.tools import Context, Tool
 from sekisho.tools.contract import to_tool
+from sekisho.tools.data import to_data
 from sekisho.transcript import Called, File, User, Verdict
 
 NEW_SANDBOX = "This ran in a new sandbox: the variables and temporary files of earlier calls are gone."
@@ -161,11 +161,7 @@ async def _call(ctx: Context, inner: dict[str, Tool], call: ToolCall) -> dict[st
         result = await ctx.call(inner[call.name], **call.arguments)
     except ToolError as error:
         return {"error": str(error)}
-    return {"result": pydantic_core.to_jsonable_python(result, bytes_mode="base64", fallback=_plain)}
-
-
-def _plain(value: Any) -> Any:
-    return msgspec.structs.asdict(value) if isinstance(value, msgspec.Struct) else str(value)
+    return {"result": to_data(result)}
 
 
 def _attachments(ctx: Context) -> list[File]:

@@ -197,7 +197,7 @@ class _Auditor:
             scope = AgentScope(self._run, _as_recorded(self._lifecycle.config), TEXT, state_type=state_type)
             state = started.state
             if given is not None and not self._scopes:
-                state = state | states.dump(given, state_type if typed else None)
+                state = state | states.admit(given, scope.conversation.state | state, state_type)
             states.load(scope.conversation.state | state, state_type)
         self._scopes[started.parent] = scope
         self._ledger.add(started.replace(state=state))

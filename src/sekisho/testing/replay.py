@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from sekisho.agent import Agent
 from sekisho.answers import Answer, AnyAnswer, Approve, Reject, RunAgain, TookEffect
 from sekisho.concurrency import block_on
-from sekisho.errors import SekishoError, ToolError
+from sekisho.errors import RestoreError, SekishoError, ToolError
 from sekisho.gate.call import GatedCall
 from sekisho.gate.context import RuleContext
 from sekisho.gate.outcome import Replayed
@@ -241,7 +241,10 @@ class _Replayer:
 
 def _as_returned(tool: Tool, result: ToolResult) -> Any:
     """What a hook was once shown is not stored, so hooks run only on a result that is still what the tool returned."""
-    value = restore(result, tool.returns)
+    try:
+        value = restore(result, tool.returns)
+    except RestoreError:
+        return Replayed(result.replace(labels=()))
     is_plain = not (result.cause or result.filtered or result.files or hasattr(tool.returns, "to_content"))
     if result.status == "ok" and is_plain:
         again = render(value, tool.returns, result, tool.max_result_chars)
