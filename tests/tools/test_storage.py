@@ -161,6 +161,10 @@ def test_a_state_given_as_a_dict_is_validated_once_and_its_defaults_stay():
     assert [each.limit for each in states] == [0, 200, 200, 200] and len({each.id for each in states}) == 1
 
 
+def test_a_state_given_as_a_dict_may_use_aliases():
+    assert Agent(ScriptedModel("ok"), state=Quote).run("Go.", state={"dollars": 3}).state.cents == 300
+
+
 def test_a_state_keeps_what_a_tool_puts_in_it():
     def change(cart):
         cart.limit, cart.note, cart.margin = 250, {"on": datetime.date(2027, 1, 2)}, 7

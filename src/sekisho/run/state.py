@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import msgspec
 import pydantic
+from pydantic.fields import FieldInfo
 from typing_extensions import is_typeddict
 
 from sekisho.errors import DefinitionError, SekishoError
@@ -58,6 +59,8 @@ def admit(state: Any, stored: Mapping[str, Any], type_: Any) -> dict[str, Any]:
     given = _dump_plain(state) if state else {}
     if type_ is None:
         return given
+    aliases = {field.validation_alias: name for name, field in _fields(type_).items() if _has_own_alias(field, type_)}
+    given = {aliases.get(key, key): value for key, value in given.items()}
     try:
         validated = _validate(_own({**stored, **given}, type_), type_)
     except Exception:  # Perhaps only because a validator cannot take what it made earlier in the thread.
@@ -66,6 +69,10 @@ def admit(state: Any, stored: Mapping[str, Any], type_: Any) -> dict[str, Any]:
     record = _dump_typed(validated, type_)
     new = [*(key for key in given if key in record), *_made_up(validated, record, stored, type_)]
     return given | {key: record[key] for key in new if not any(lost_in(record[key]))}
+
+
+def _has_own_alias(field: FieldInfo, type_: Any) -> bool:
+    return isinstance(field.validation_alias, str) and field.validation_alias not in _fields(type_)
 
 
 def _made_up(state: Any, record: Mapping[str, Any], stored: Mapping[str, Any], type_: Any) -> list[str]:
