@@ -17,6 +17,13 @@ def refused(reason: str, remedy: str) -> list[Guard]:
     return [Guard("confinement", False, f"Nothing will run: {reason}.", remedy)]
 
 
+def unenforceable(policy: SandboxPolicy, why: str) -> tuple[str, str] | None:
+    """The obstacle, if the policy asks for something that only namespaces can enforce."""
+    if policy.hidden:
+        return f"hidden= cannot be enforced without namespaces ({why})", ALLOW_NAMESPACES
+    return None
+
+
 def native(language: str, policy: SandboxPolicy, profile: ConfinementProfile, host: HostAbilities) -> list[Guard]:
     memory = f"{policy.memory >> 20} MB for all processes, checked every 20 ms"
     return [
@@ -62,8 +69,10 @@ def _namespaces(profile: ConfinementProfile, host: HostAbilities) -> Guard:
 def _grants(policy: SandboxPolicy, software: str) -> list[Guard]:
     read = "".join(f", {path}" for path in policy.read)
     write = "".join(f", {path}" for path in policy.write)
+    files = f"Reads {software}{read}. Writes {policy.workspace or 'a temporary workspace'}{write}."
+    hidden = f" It cannot open {', '.join(map(str, policy.hidden))}." if policy.hidden else ""
     return [
-        Guard("files", True, f"Reads {software}{read}. Writes {policy.workspace or 'a temporary workspace'}{write}."),
+        Guard("files", True, files + hidden),
         Guard("environment", True, f"Of the host's variables it gets {', '.join(policy.env) or 'none'}."),
     ]
 

@@ -87,7 +87,7 @@ def explain(why: str | int, interpreter: Interpreter, policy: SandboxPolicy) -> 
         "disk": f"it wrote more than {policy.disk >> 20} MB, or too many files",
         "processes": f"it started more than {policy.processes} processes, or too many threads",
         "calls": f"it made more than {MAX_CALLS:,} tool calls",
-        "unpinned": "a read-only path was changed from outside while it ran. Run it again",
+        "unpinned": "a read-only or hidden path was changed from outside while it ran. Run it again",
         "garbage": "it broke the sandbox's control channel",
     }
     return "error", f"The program was stopped: {causes.get(why, 'its sandbox was ended from outside')}."

@@ -42,23 +42,32 @@ class RootLayout:
         # The host runs its own interpreter unconfined, so a program must not change it.
         protected = [*map(str, (*policy.read_only, *pinned)), *interpreter().values()]
         self.read_only = _outermost(path for path in protected if _within(path, self.write))
+        self.hidden = _outermost(map(str, policy.hidden))
 
     def steps(self) -> list[Step]:
         """How to build it in an empty root. All is created before anything of the host's is mounted there."""
         mounts = sorted({*self.read, *DEVICES, *self.write})
         links = [name for name in _outermost(self._links) if not _within(name, [*mounts, HOSTS])]
         folders = {folder for path in (*mounts, *links, HOSTS) for folder in _parents(path)}
-        # A mount point cannot be renamed or removed, so a protected path cannot be swapped by moving its parent.
-        anchors = {each for path in self.read_only for each in _parents(path) if _within(each, self.write)}
         return [
             *(("folder", path, "") for path in sorted(folders)),
             *(("folder" if os.path.isdir(path) else "file", path, "") for path in mounts),
             ("file", HOSTS, "127.0.0.1 localhost\n::1 localhost\n"),
             *(("link", name, self._links[name]) for name in links),
             *(("write" if path in self.write else "read", path, "") for path in mounts),
-            *(("write", path, "") for path in sorted(anchors - {*self.write})),
-            *(("read", path, "") for path in self.read_only),
+            *protections(self.write, self.read_only, self.hidden),
         ]
+
+
+def protections(write: list[str], read_only: list[str], hidden: list[str]) -> list[Step]:
+    """The mounts that go on top of the grants, in order."""
+    # A mount point cannot be renamed or removed, so a protected path cannot be swapped by moving its parent.
+    parents = {each for path in read_only + hidden for each in _parents(path) if _within(each, write)}
+    return [
+        *(("write", path, "") for path in sorted(parents - {*write}) if not _within(path, read_only + hidden)),
+        *(("read", path, "") for path in read_only if not _within(path, hidden)),
+        *(("hide", path, "") for path in hidden),
+    ]
 
 
 @functools.cache

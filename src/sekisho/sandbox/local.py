@@ -44,7 +44,9 @@ class LocalEngine(Engine):
 
     def _obstacle(self) -> tuple[str, str] | None:
         """Why nothing can be run, and what to do about it."""
-        return None if self._host.landlock else (self._host.reason, self._host.remedy)
+        if not self._host.landlock:
+            return self._host.reason, self._host.remedy
+        return guards.unenforceable(self._policy, self._host.no_namespaces) if self._host.no_namespaces else None
 
     def _command(self, scratch: Path, root: Path) -> list[str]:
         return []
@@ -114,7 +116,7 @@ class Python(LocalEngine):
             return super()._obstacle()
         if (missing := portable.obstacle()) and self._tier == "auto":
             return f"{self._host.reason}, and {missing[0]}", f"{missing[1]}. Or: {self._host.remedy}"
-        return missing
+        return missing or guards.unenforceable(self._policy, "this is the portable tier")
 
     def guards(self) -> list[Guard]:
         return guards.portable(self._policy) if self._portable and not self._obstacle() else super().guards()

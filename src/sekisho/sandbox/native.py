@@ -47,7 +47,7 @@ def plan(
         read=layout.read,
         write=layout.write,
         mounts=layout.steps(),
-        pins={path: fingerprint(path) for path in layout.read_only if profile.namespaces},
+        pins={path: fingerprint(path) for path in layout.read_only + layout.hidden if profile.namespaces},
         env=_environment(profile.language, policy, scratch / "home", root),
         memory=policy.memory,
         disk=policy.disk,

@@ -25,6 +25,7 @@ class Options(TypedDict, total=False):
     read: Iterable[PathLike]
     write: Iterable[PathLike]
     read_only: Iterable[PathLike]
+    hidden: Iterable[PathLike]
     protect_git: bool
     env: Iterable[str] | Mapping[str, str]
     network: bool
@@ -41,6 +42,7 @@ DEFAULTS = Options(
     read=(),
     write=(),
     read_only=(),
+    hidden=(),
     protect_git=True,
     env=(),
     network=False,
@@ -60,6 +62,7 @@ class SandboxPolicy:
     read: tuple[Path, ...]
     write: tuple[Path, ...]
     read_only: tuple[Path, ...]
+    hidden: tuple[Path, ...]
     aliases: tuple[Path, ...]
     protect_git: bool
     env: dict[str, str]
@@ -92,6 +95,7 @@ def new_policy(given: Options) -> SandboxPolicy:
         read=tuple(path.resolve() for path in read),
         write=tuple(path.resolve() for path in write),
         read_only=tuple(path.resolve() for path in read_only),
+        hidden=hidden_paths(options["hidden"], workspace + read + write, *workspace),
         aliases=tuple(path for path in workspace + read + write if path != path.resolve()),
         protect_git=options["protect_git"],
         env=_environment(options["env"]),
@@ -101,6 +105,20 @@ def new_policy(given: Options) -> SandboxPolicy:
         if not within(path, policy.writable):
             raise ValueError(f"read_only names {path}, outside the workspace and the write paths. Use read= for it.")
     return policy
+
+
+def hidden_paths(given: Iterable[PathLike], grants: list[Path], base: PathLike = "") -> tuple[Path, ...]:
+    """The real paths to hide. A link that leads out of the grants is left out, since it cannot be followed anyway."""
+    granted, hidden = [path.resolve() for path in grants], []
+    for path in _paths("hidden", given, base):
+        real = path.resolve()
+        if covered := [each for each in granted if each.is_relative_to(real)]:
+            raise ValueError(f"hidden names {path}, which would hide all of {covered[0]}. Name paths inside it.")
+        if within(real, granted):
+            hidden.append(real)
+        elif not within(path.parent.resolve(), granted):
+            raise ValueError(f"hidden names {path}, which is outside all that was granted. Leave it out.")
+    return tuple(hidden)
 
 
 def within(path: Path, folders: Iterable[Path]) -> bool:

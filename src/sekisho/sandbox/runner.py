@@ -30,13 +30,11 @@ class LocalRunner:
     def run(self, job: SandboxJob) -> Execution | BlockedProgram:
         scratch = self._scratch = self._scratch or _new_scratch(self._policy)
         root = self._policy.workspace or scratch / "work"
-        for path in self._policy.writable + self._policy.read + self._policy.read_only:
-            if not path.exists() or os.path.realpath(path) != str(path):
-                raise SandboxError(f"{path} was removed, or replaced by a link, after it was granted. Restore it.")
+        _check_paths(self._policy)
         earlier = self._program
         notes = earlier.interrupt(job) if earlier and earlier.resume() else ()
         workspace.put(root, job.files)
-        changes = workspace.FileChanges(root if self._returns_files else None)
+        changes = workspace.FileChanges(root if self._returns_files else None, self._policy.hidden)
         interpreter = self._interpreter
         if not (interpreter and interpreter.alive()):
             notes = (LOST_EARLIER,) if earlier and not earlier.loss_told else ()
@@ -75,6 +73,15 @@ class LocalRunner:
             interpreter.release(keep_scratch=False)
         if scratch and scratch.exists():
             remove(str(scratch))
+
+
+def _check_paths(policy: SandboxPolicy) -> None:
+    for path in policy.writable + policy.read + policy.read_only + policy.hidden:
+        if not path.exists() or os.path.realpath(path) != str(path):
+            raise SandboxError(f"{path} was removed, or replaced by a link, after it was granted. Restore it.")
+    for path in policy.hidden:
+        if path.is_file() and path.stat().st_nlink > 1:
+            raise SandboxError(f"{path} cannot be hidden, since a hard link gives it another name. Make it a copy.")
 
 
 def _new_scratch(policy: SandboxPolicy) -> Path:

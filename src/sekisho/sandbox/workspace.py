@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from sekisho.sandbox.records import SandboxError
@@ -27,8 +27,8 @@ def put(root: Path, files: Iterable[File]) -> None:
             raise SandboxError(f"{file.name!r} could not be put in the workspace: {error.strerror}.") from error
 
 
-def _snapshot(root: Path) -> Snapshot:
-    """The plain files, nearest first, apart from hidden ones and caches."""
+def _snapshot(root: Path, hidden: Collection[str]) -> Snapshot:
+    """The plain files, nearest first, apart from hidden ones, dot files and caches."""
     found: Snapshot = {}
     folders, scanned = [""], 0
     for folder in folders:
@@ -36,7 +36,7 @@ def _snapshot(root: Path) -> Snapshot:
             for entry in entries:
                 if (scanned := scanned + 1) > MAX_SCANNED:
                     return found
-                if entry.name.startswith(".") or entry.name in CLUTTER:
+                if entry.name.startswith(".") or entry.name in CLUTTER or os.path.normpath(entry.path) in hidden:
                     continue
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(f"{folder}{entry.name}/")
@@ -49,13 +49,13 @@ def _snapshot(root: Path) -> Snapshot:
 class FileChanges:
     """What one program does to the files in `root`. For None, nothing is looked at."""
 
-    def __init__(self, root: Path | None) -> None:
-        self._root = root
+    def __init__(self, root: Path | None, hidden: Iterable[Path] = ()) -> None:
+        self._root, self._hidden = root, {str(path) for path in hidden}
         self._before = self._now()
         self._at_pause: Snapshot = {}
 
     def _now(self) -> Snapshot:
-        return _snapshot(self._root) if self._root else {}
+        return _snapshot(self._root, self._hidden) if self._root else {}
 
     def pause(self) -> None:
         self._at_pause = self._now()
@@ -70,13 +70,13 @@ class FileChanges:
     def collect(self) -> tuple[tuple[File, ...], tuple[str, ...]]:
         """The files that are new or changed, and a note if some are not among them. It is called once."""
         before, self._before = self._before, {}
-        return _changed(self._root, before) if self._root else ((), ())
+        return _changed(self._root, before, self._now()) if self._root else ((), ())
 
 
-def _changed(root: Path, before: Snapshot) -> tuple[tuple[File, ...], tuple[str, ...]]:
+def _changed(root: Path, before: Snapshot, now: Snapshot) -> tuple[tuple[File, ...], tuple[str, ...]]:
     files: list[File] = []
     left_out, room = [], MAX_BYTES
-    for name, state in sorted(_snapshot(root).items()):
+    for name, state in sorted(now.items()):
         if before.get(name) == state:
             continue
         text = os.fsencode(name).decode(errors="backslashreplace")

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import os
 import stat
+import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -15,13 +16,16 @@ from sekisho import ToolError
 
 MAX_BYTES = 50 << 20
 MAX_PATH_CHARS = 4096
+HIDDEN = "{} is hidden by the user, and cannot be read or changed. Do without it."
 
 
 class Folder:
     """Apart from `locate`, methods take paths that `locate` or `walk` gave."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, hidden: Collection[Path] = ()) -> None:
         self.root = root
+        self.hidden = hidden
+        self._hidden_names = tuple(map(_folded, hidden))
 
     def locate(self, path: str) -> Path:
         """The real path for a name that a model gave."""
@@ -30,7 +34,12 @@ class Folder:
         real = Path(os.path.realpath(self.root / path))
         if not real.is_relative_to(self.root) or path.startswith("~/"):
             raise ToolError(f"{path} leads outside the workspace. Give a path inside it, relative to its top.")
+        if self._is_hidden(real):
+            raise ToolError(HIDDEN.format(path))
         return real
+
+    def _is_hidden(self, path: Path) -> bool:
+        return bool(self.hidden) and _folded(path).startswith(self._hidden_names)
 
     def name(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
@@ -75,7 +84,7 @@ class Folder:
         waiting = self.entries(top)[::-1]
         while waiting:
             path, kind = waiting.pop()
-            if path in skipped or path.name == ".git":
+            if path in skipped or path.name == ".git" or self._is_hidden(path):
                 continue
             if kind == stat.S_IFREG:
                 yield path
@@ -98,6 +107,8 @@ class Folder:
             raise ToolError(f"{self.name(path)} is a folder. Name a file in it.")
         if not stat.S_ISREG(status.st_mode):
             raise ToolError(f"{self.name(path)} is not a regular file.")
+        if any(each.exists() and os.path.samestat(status, each.stat()) for each in self.hidden):  # A hard link.
+            raise ToolError(HIDDEN.format(self.name(path)))
         if status.st_size > MAX_BYTES:
             raise ToolError(f"{self.name(path)} is over {MAX_BYTES >> 20} MB, the most that these tools open.")
 
@@ -124,6 +135,11 @@ class Folder:
         except OSError as error:
             remedy = " List or search the files to find its name." if error.errno == errno.ENOENT else ""
             raise ToolError(f"{self.name(subject)}: {error.strerror}.{remedy}") from None
+
+
+def _folded(path: Path) -> str:
+    """One spelling for all that macOS and Windows take for the same path. It ends in a slash, to serve as a prefix."""
+    return unicodedata.normalize("NFD", path.as_posix()).casefold() + "/"
 
 
 def _kind(entry: os.DirEntry[str]) -> int:

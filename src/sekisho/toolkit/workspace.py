@@ -10,6 +10,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from sekisho import Call, Context, DefinitionError, File, Tool, ToolError, tool
+from sekisho.sandbox import Shell
+from sekisho.sandbox.policy import hidden_paths
 from sekisho.toolkit import git, search
 from sekisho.toolkit.folder import Folder
 from sekisho.toolkit.text import BinaryError, Document, unified_diff
@@ -45,13 +47,16 @@ def _on_files(made: Tool) -> Tool:
 
 
 class Workspace:
-    """Tools that work in one folder and cannot leave it."""
+    """Tools that work in one folder and cannot leave it. Neither they nor its shell can open the `hidden` paths."""
 
-    def __init__(self, root: str | os.PathLike[str] = ".") -> None:
+    def __init__(self, root: str | os.PathLike[str] = ".", *, hidden: Iterable[str | os.PathLike[str]] = ()) -> None:
         self.root = Path(root).expanduser().resolve()
         if not self.root.is_dir():
             raise DefinitionError(f"The workspace {self.root} is not a folder. Create it, or name another.")
-        self._folder = Folder(self.root)
+        try:
+            self._folder = Folder(self.root, hidden_paths(hidden, [self.root], self.root))
+        except ValueError as error:
+            raise DefinitionError(str(error)) from None
 
     @property
     def tools(self) -> list[Tool]:
@@ -181,11 +186,13 @@ class Workspace:
     def shell(self, **options: Any) -> Tool:
         """The confined shell, as a tool. `options` are those of `sekisho.sandbox.Shell`.
 
-        Where this host cannot keep it from git's hooks and config, every command needs approval.
+        Where this host cannot keep it from git's hooks and config, every command needs approval. What is
+        `hidden` from the shell is hidden from this workspace's file tools too.
         """
-        from sekisho.sandbox import Shell
-
-        engine = Shell(workspace=self.root, **{"timeout": 120, **options})
+        more = options.pop("hidden", ())
+        hidden = [*self._folder.hidden, *([more] if isinstance(more, str | os.PathLike) else more)]
+        engine = Shell(workspace=self.root, hidden=hidden, **{"timeout": 120, **options})
+        self._folder = Folder(self.root, [path for path in engine._policy.hidden if self.root in path.parents])
         shell = engine.as_tool(
             usage="For tests, builds and git. Use the file tools to read and change files. "
             f"It has no terminal{'' if options.get('network') else ' and no network'}.",

@@ -52,6 +52,8 @@ def enter(plan: SandboxPlan) -> None:
             write(ROOT + path, content, os.O_CREAT)
         elif kind == "link":
             os.symlink(content, ROOT + path)
+        elif kind == "hide":
+            _hide(ROOT + path)
         else:
             _bind(path, ROOT + path, writable=kind == "write")
     os.chdir(ROOT)
@@ -77,6 +79,16 @@ def _bind(source: str, target: str, *, writable: bool) -> None:
     if not writable:
         read_only = struct.pack("QQQQ", 1, 0, 0, 0)
         syscall("mount_setattr", AT_FDCWD, target, AT_RECURSIVE, read_only, len(read_only))
+
+
+def _hide(target: str) -> None:
+    """Cover a path with an empty one that nobody may open, so that a program gets an error and not a wrong answer."""
+    cover = f"{ROOT}/dev/.hidden-{'folder' if os.path.isdir(target) else 'file'}"
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(cover, 0) if os.path.isdir(target) else os.mknod(cover, 0)
+    _bind(cover, target, writable=False)
+    # The cover's first name is on a writable mount, where a program could give itself the right to open it.
+    _bind(cover, cover, writable=False)
 
 
 def probe() -> str:

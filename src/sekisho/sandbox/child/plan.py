@@ -5,7 +5,7 @@ from typing import NamedTuple
 DEVICES = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"]
 HOSTS = "/etc/hosts"
 
-# One step in building a root: what to make (folder, file, link, or a read or write mount), where, and what it holds.
+# A step in building a root: what to make (folder, file, link, or a read, write or hide mount), where, and its content.
 Step = tuple[str, str, str]
 
 # The first Landlock ABI that covers each of these.
