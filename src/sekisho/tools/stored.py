@@ -28,6 +28,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
 from sekisho.tools import classes, shapes
+from sekisho.tools.composites import Choice, Entries, Items
 from sekisho.tools.shapes import Lost, MisfitError, Shape, is_tagged, within
 
 _CONCRETE: dict[Any, Any] = {
@@ -96,7 +97,7 @@ def _choose(annotation: Any, style: Style) -> Shape:
             return _leaf(shapes.Serialized, annotation, style)
         return shape_of(arguments[0], style)
     if origin in (typing.Union, types.UnionType):
-        return shapes.Choice([shape_of(each, style) for each in arguments])
+        return Choice([shape_of(each, style) for each in arguments])
     if isinstance(origin, typing.NewType):
         return shape_of(origin.__supertype__, style)
     if origin in (Any, object, pydantic.JsonValue) or isinstance(origin, typing.TypeVar | typing.ForwardRef | str):
@@ -105,9 +106,7 @@ def _choose(annotation: Any, style: Style) -> Shape:
         return Alias(annotation, style)
     if origin is tuple:
         fixed = bool(arguments) and arguments[-1] is not ...
-        return shapes.Items(
-            tuple, [shape_of(each, style) for each in arguments or [Any] if each is not ...], fixed=fixed
-        )
+        return Items(tuple, [shape_of(each, style) for each in arguments or [Any] if each is not ...], fixed=fixed)
     if isinstance(origin, type) and origin in _CONCRETE:
         return _container(_CONCRETE[origin], arguments, style)
     if isinstance(origin, type):
@@ -125,7 +124,7 @@ def _class(annotation: Any, kind: Any, style: Style) -> Shape:
     if classes.has_fields(kind) or typing_extensions.is_typeddict(kind):
         return Fields(annotation, style)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        return shapes.Items(kind, _Lazily(lambda: Fields(annotation, style).shapes.values()), fixed=True)
+        return Items(kind, _Lazily(lambda: Fields(annotation, style).shapes.values()), fixed=True)
     if issubclass(kind, enum.Enum) and style.enum_values:
         return shapes.Leaf(Literal[tuple(member.value for member in kind)])
     return _leaf(shapes.Leaf, annotation, style)
@@ -141,12 +140,12 @@ def _leaf(make: type[shapes.Leaf], annotation: Any, style: Style) -> Shape:
 def _container(kind: Any, arguments: tuple[Any, ...], style: Style) -> Shape:
     first, second, *_ = *arguments, Any, Any
     if not issubclass(kind, dict):
-        return shapes.Items(kind, [shape_of(first, style)])
+        return Items(kind, [shape_of(first, style)])
     make = kind
     if kind is collections.defaultdict:
         make = functools.partial(kind, typing.get_origin(second) or second)
     values = int if kind is collections.Counter else second
-    return shapes.Entries(kind, shape_of(first, style), shape_of(values, style), make)
+    return Entries(kind, shape_of(first, style), shape_of(values, style), make)
 
 
 def _substituted(annotation: Any, generic: Any) -> Any:
