@@ -262,7 +262,8 @@ Message = System | User | Feedback | Reply | ToolResult
 class Started(Entry, frozen=True):
     """A run begins or, under a `parent`, a sub-agent does. `state` is laid over what the thread holds.
 
-    `format` is that of the journal in the version of Sekisho that began it.
+    `format` is that of the journal in the version of Sekisho that began it. `copied` is the number of the run's
+    entries, from this one on, that a fork took from another thread.
     """
 
     run_id: str
@@ -272,6 +273,7 @@ class Started(Entry, frozen=True):
     output: OutputSpec | None = None
     format: int = 1
     metadata: dict[str, str] = {}
+    copied: int = 0
 
 
 def begins_run(entry: Entry) -> TypeGuard[Started]:

@@ -18,7 +18,7 @@ def copy_to_postgres(folder, server):
     source = sqlite3.connect(f"{(folder / 'runs.db').as_uri()}?immutable=1", uri=True)
     with server.connect(url) as target, contextlib.closing(source):
         target.execute((folder / "postgres.sql").read_text())
-        for table in ("sekisho_runs", "sekisho_entries"):
+        for (table,) in source.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
             with target.cursor().copy(f"COPY {table} FROM STDIN") as copy:
                 for row in source.execute(f"SELECT * FROM {table}"):
                     copy.write_row(row)

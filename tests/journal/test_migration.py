@@ -22,7 +22,7 @@ STORY = (FORMATS / "1" / "story.jsonl").read_bytes()
 STORED_RUNS = 5
 ROWS = "SELECT * FROM sekisho_entries WHERE thread NOT LIKE 'new%' ORDER BY thread, position"
 
-# Format 2 changes no table. This step does, and would fail or show if it were taken twice or in part.
+# This step would fail or show if it were taken twice or in part.
 LATER_STEP = ("CREATE TABLE sekisho_later (taken INTEGER)", "INSERT INTO sekisho_later VALUES (1)")
 
 
@@ -40,6 +40,8 @@ def read_everything(place):
     journal = open_journal(place)
     assert len(journal.runs()) == STORED_RUNS
     assert journal.info("paused").status == "paused"
+    assert [question.run_id for question in journal.questions()] == ["paused"]
+    assert journal.runs(metadata={"tenant": "north"}) == []
     assert journal.export(thread="story").splitlines()[1:] == STORY.splitlines()[1:]
 
 
@@ -107,10 +109,11 @@ def test_a_role_needs_only_to_select_to_read_and_not_to_own_the_tables_to_migrat
     postgres.sql(f"CREATE ROLE {name} LOGIN PASSWORD '{PASSWORD}'; GRANT USAGE ON SCHEMA {name} TO {name}")
     postgres.sql(f"GRANT SELECT ON ALL TABLES IN SCHEMA {name} TO {name}")
     read_everything(limited := url.replace("tester", name))
-    with pytest.raises(JournalError, match="Let this role read and write all three"):
+    with pytest.raises(JournalError, match="Let this role read and write all the sekisho_ tables"):
         talker(limited).run("Hi.")
     assert version(url) == 1
     postgres.sql(f"GRANT INSERT, UPDATE ON ALL TABLES IN SCHEMA {name} TO {name}")
+    postgres.sql(f"GRANT CREATE ON SCHEMA {name} TO {name}")
     talker(limited).run("Hi.")
     assert version(url) == codec.FORMAT
 

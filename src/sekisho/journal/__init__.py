@@ -10,8 +10,9 @@ from sekisho.journal.base import Journal
 from sekisho.journal.codec import read_export
 from sekisho.journal.info import RunInfo
 from sekisho.journal.memory import MemoryJournal
+from sekisho.journal.questions import OpenQuestion
 
-__all__ = ["Journal", "RunInfo", "open_journal", "read_export"]
+__all__ = ["Journal", "OpenQuestion", "RunInfo", "open_journal", "read_export"]
 
 _REMEDY = "Give the path of a SQLite file, or a postgresql:// URL."
 

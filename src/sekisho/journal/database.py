@@ -5,11 +5,12 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from sekisho.errors import BusyError
-from sekisho.journal import codec, schema
-from sekisho.journal.base import Journal, Writer, deletion_start, run_exists
+from sekisho.journal import codec, index, schema
+from sekisho.journal.base import Cut, Journal, Writer, run_exists
 from sekisho.journal.database_thread import DatabaseThread
-from sekisho.journal.info import RunInfo, RunSpan, spans_after
-from sekisho.journal.rows import latest_run, read_entries, read_spans, read_summaries
+from sekisho.journal.info import RunFilter, RunInfo, RunSpan, spans_after
+from sekisho.journal.questions import OpenQuestion, QuestionFilter, ThreadQuestions
+from sekisho.journal.rows import find_run, latest_run, read_entries, read_spans
 from sekisho.journal.store import Store
 from sekisho.transcript import Entry
 
@@ -30,21 +31,16 @@ class DatabaseJournal(Journal):
             await self._database.run(lambda: self._database.release(thread, writer))
 
     async def _run(self, run_id: str) -> RunSpan | None:
-        return await self._query(lambda: next(iter(read_spans(self._store, "WHERE id = ?", run_id)), None), None)
+        return await self._query(lambda: find_run(self._store, run_id), None)
 
     async def _latest(self, thread: str) -> RunSpan | None:
         return await self._query(lambda: latest_run(self._store, thread), None)
 
-    async def _list(self, thread: str | None, status: str | None, before: RunInfo | None, limit: int) -> list[RunInfo]:
-        filters: dict[str, Sequence[Any] | None] = {
-            "thread = ?": [thread] if thread else None,
-            "status = ?": [status] if status else None,
-            "(started, id) < (?, ?)": [before.started, before.run_id] if before else None,
-        }
-        where = " AND ".join(test for test, given in filters.items() if given) or "1 = 1"
-        values = [value for given in filters.values() for value in given or ()]
-        query = f"WHERE {where} ORDER BY started DESC, id DESC LIMIT ?"
-        return await self._query(lambda: read_summaries(self._store, query, *values, limit), [])
+    async def _list(self, wanted: RunFilter) -> list[RunInfo]:
+        return await self._query(lambda: list(index.find_runs(self._store, wanted)), [])
+
+    async def _questions(self, wanted: QuestionFilter) -> list[OpenQuestion]:
+        return await self._query(lambda: index.find_questions(self._store, wanted), [])
 
     async def _read(self, thread: str, start: int, stop: int) -> Sequence[Entry]:
         def read() -> Sequence[Entry]:
@@ -53,19 +49,26 @@ class DatabaseJournal(Journal):
 
         return await self._query(read, ())
 
-    async def _delete(self, thread: str, run_id: str | None) -> None:
-        def delete() -> None:
-            self._database.acquire(thread, delete)
-            try:
-                with self._store.reading():
-                    cut = thread, deletion_start(latest_run(self._store, thread), run_id) if run_id else 0
-                with self._store.writing():
-                    self._store.execute("DELETE FROM sekisho_runs WHERE thread = ? AND start >= ?", cut)
-                    self._store.execute("DELETE FROM sekisho_entries WHERE thread = ? AND position >= ?", cut)
-            finally:
-                self._database.release(thread, delete)
+    async def _delete(self, thread: str, cut: Cut | None) -> None:
+        database, store = self._database, self._store
 
-        await self._database.run(delete)
+        def delete() -> None:
+            if not database.holds(thread, delete):
+                raise database.lost_error()
+            position = cut(read_spans(store, "WHERE thread = ? ORDER BY start DESC", thread)) if cut else 0
+            index.cut(store, thread, position)
+            store.execute("DELETE FROM sekisho_runs WHERE thread = ? AND start >= ?", [thread, position])
+            store.execute("DELETE FROM sekisho_entries WHERE thread = ? AND position >= ?", [thread, position])
+
+        def lock() -> None:
+            database.acquire(thread, delete)
+            store.check_format()
+
+        try:
+            await database.run(lock)
+            await database.write(delete)
+        finally:
+            await database.run(lambda: database.release(thread, delete))
 
     async def _query(self, query: Callable[[], T], if_absent: T) -> T:
         def look() -> T:
@@ -96,6 +99,7 @@ class _Writer(Writer):
             beyond = "SELECT 1 FROM sekisho_entries WHERE thread = ? AND position >= ? LIMIT 1"
             if self._store.execute(beyond, [self._thread, self._end]).fetchone():
                 raise self._store.corrupt(f"thread {self._thread} has entries that belong to no run")
+        self._questions = ThreadQuestions(self._thread).after(self.entries)
 
     @property
     def _end(self) -> int:
@@ -103,11 +107,25 @@ class _Writer(Writer):
 
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
         prepared = [codec.prepare(entry) for entry in entries]
-        if spans := spans_after(self._last, self._thread, [entry for entry, _ in prepared]):
+        stored = [entry for entry, _ in prepared]
+        if spans := spans_after(self._last, self._thread, stored):
             encoded = enumerate((data for _, data in prepared), self._end)
             rows = [(self._thread, position, schema.checksum(data), data.decode()) for position, data in encoded]
-            await self._database.write(lambda: self._insert(spans, rows))
-            self._last = spans[-1]
+            questions = self._questions.after(stored)
+
+            def write() -> None:
+                self._insert(spans, rows)
+                self._index(questions)
+
+            await self._database.write(write)
+            self._last, self._questions = spans[-1], questions
+
+    def _index(self, questions: ThreadQuestions) -> None:
+        if self.entries and self._end == len(self.entries):
+            # A process of format 1 that outlived the migration may have added entries, and it indexes nothing.
+            index.replace_questions(self._store, questions)
+        else:
+            index.update_questions(self._store, self._questions.open, questions)
 
     def _insert(self, spans: Sequence[RunSpan], rows: Sequence[Sequence[Any]]) -> None:
         if not self._database.holds(self._thread, self):
@@ -131,7 +149,8 @@ class _Writer(Writer):
         run_id = span.info.run_id
         row = run_id, self._thread, span.start, span.info.started, *_progress(span)
         if not self._store.execute(insert, row).rowcount:
-            raise run_exists(run_id) if read_spans(self._store, "WHERE id = ?", run_id) else self._taken_over()
+            raise run_exists(run_id) if find_run(self._store, run_id) else self._taken_over()
+        index.add_run(self._store, span.info)
 
     def _taken_over(self) -> BusyError:
         return BusyError(f"Another writer has taken over thread {self._thread}, so this one has stopped.")

@@ -1,12 +1,14 @@
 """The in-memory journal, which an agent uses when it is given no other."""
 
+import copy
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
-from sekisho.journal.base import Journal, Writer, busy, deletion_start, run_exists
-from sekisho.journal.info import RunInfo, RunSpan, spans_after
+from sekisho.journal.base import Cut, Journal, Writer, busy, run_exists
+from sekisho.journal.info import RunFilter, RunInfo, RunSpan, spans_after
+from sekisho.journal.questions import OpenQuestion, QuestionFilter, ThreadQuestions
 from sekisho.transcript import Entry, begins_run
 
 KEPT_UNNAMED_RUNS = 100
@@ -24,6 +26,7 @@ class MemoryJournal(Journal):
     def __init__(self) -> None:
         self._entries: dict[str, list[Entry]] = {}
         self._threads: dict[str, str] = {}
+        self._asking: dict[str, ThreadQuestions] = {}  # Only the threads that have a question open.
         self._held: set[str] = set()
         self._released: deque[tuple[str, int]] = deque()
         self._lock = threading.Lock()
@@ -57,19 +60,20 @@ class MemoryJournal(Journal):
     async def _latest(self, thread: str) -> RunSpan | None:
         return next(reversed(self._spans(thread)), None)
 
-    async def _list(self, thread: str | None, status: str | None, before: RunInfo | None, limit: int) -> list[RunInfo]:
-        runs = (span.info for each in ([thread] if thread else list(self._entries)) for span in self._spans(each))
-        chosen = (
-            run for run in runs if status in (None, run.status) and not (before and _sort_key(run) >= _sort_key(before))
-        )
-        return sorted(chosen, key=_sort_key, reverse=True)[:limit]
+    async def _list(self, wanted: RunFilter) -> list[RunInfo]:
+        threads = [wanted.thread] if wanted.thread else list(self._entries)
+        chosen = (span.info for thread in threads for span in self._spans(thread) if _admits(wanted, span.info))
+        return sorted(chosen, key=_sort_key, reverse=True)[: wanted.limit]
+
+    async def _questions(self, wanted: QuestionFilter) -> list[OpenQuestion]:
+        return copy.deepcopy(wanted.choose(list(self._asking.values())))  # Their arguments are the transcript's own.
 
     async def _read(self, thread: str, start: int, stop: int) -> Sequence[Entry]:
         return tuple(self._entries.get(thread, [])[start:stop])
 
-    async def _delete(self, thread: str, run_id: str | None) -> None:
+    async def _delete(self, thread: str, cut: Cut | None) -> None:
         async with self.writer(thread):
-            self._cut(thread, deletion_start(await self._latest(thread), run_id))
+            self._cut(thread, cut(reversed(self._spans(thread))) if cut else 0)
 
     def _spans(self, thread: str) -> list[RunSpan]:
         return spans_after(None, thread, tuple(self._entries.get(thread, ())))
@@ -81,6 +85,13 @@ class MemoryJournal(Journal):
         del entries[position:]
         if not entries:
             self._entries.pop(thread, None)
+        self._index(ThreadQuestions(thread).after(entries))
+
+    def _index(self, questions: ThreadQuestions) -> None:
+        if questions.open:
+            self._asking[questions.thread] = questions
+        else:
+            self._asking.pop(questions.thread, None)
 
 
 class _Writer(Writer):
@@ -89,6 +100,7 @@ class _Writer(Writer):
     def __init__(self, journal: MemoryJournal, thread: str) -> None:
         self._journal, self._thread = journal, thread
         self.entries = tuple(journal._entries.get(thread, ()))
+        self._questions = ThreadQuestions(thread).after(self.entries)
 
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
         journal, begun = self._journal, dict[str, str]()
@@ -99,10 +111,17 @@ class _Writer(Writer):
                 begun[each] = self._thread
             journal._threads |= begun
             journal._entries.setdefault(self._thread, []).extend(entries)
+            self._questions = self._questions.after(entries)
+            journal._index(self._questions)
 
 
 def _new_run_ids(entries: Sequence[Entry]) -> list[str]:
     return [entry.run_id for entry in entries if begins_run(entry)]
+
+
+def _admits(wanted: RunFilter, run: RunInfo) -> bool:
+    is_on_page = wanted.before is None or _sort_key(run) < _sort_key(wanted.before)
+    return is_on_page and wanted.status in (None, run.status) and wanted.metadata.items() <= run.metadata.items()
 
 
 def _sort_key(run: RunInfo) -> tuple[float, str]:

@@ -41,7 +41,7 @@ _SERVER = f"""
 _REMEDIES = {
     "53100": "Free some space on the server's disk and try again.",
     "55P03": f"Another program has had its tables locked for {WAIT_SECONDS} seconds. End its transaction.",
-    "42501": "Let this role read and write all three sekisho_ tables and, the first time, create them.",
+    "42501": "Let this role read and write all the sekisho_ tables, and create tables in a new or older journal.",
 }
 
 

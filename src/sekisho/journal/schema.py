@@ -6,7 +6,7 @@ from sekisho.journal import codec
 
 # A new journal takes every step, and an older one takes those that it lacks, in the transaction of its first write.
 # Until then it is read as it is, and runs of the previous version may still be appending to it. So a step may add
-# tables and optional columns, but reading must not depend on them, and stored entries are never rewritten.
+# tables and optional columns, but reading must work without them, and stored entries are never rewritten.
 MIGRATIONS: dict[int, tuple[str, ...]] = {
     1: (
         """CREATE TABLE sekisho_runs (
@@ -17,7 +17,15 @@ MIGRATIONS: dict[int, tuple[str, ...]] = {
         thread TEXT NOT NULL, position BIGINT NOT NULL, checksum BIGINT NOT NULL, entry TEXT NOT NULL,
         PRIMARY KEY (thread, position))""",
     ),
-    2: (),  # Entries have new fields and kinds, and the tables are the same.
+    2: (
+        """CREATE TABLE sekisho_metadata (
+        run TEXT NOT NULL, tag TEXT NOT NULL, run_started DOUBLE PRECISION NOT NULL, PRIMARY KEY (run, tag))""",
+        "CREATE INDEX sekisho_metadata_by_tag ON sekisho_metadata (tag, run_started, run)",
+        """CREATE TABLE sekisho_questions (
+        thread TEXT NOT NULL, position BIGINT NOT NULL, run TEXT NOT NULL, role TEXT NOT NULL,
+        asked DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION, PRIMARY KEY (thread, position))""",
+        "CREATE INDEX sekisho_questions_by_role ON sekisho_questions (role, asked, thread, position, expires, run)",
+    ),
 }
 
 

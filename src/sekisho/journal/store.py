@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sekisho.errors import JournalError
-from sekisho.journal import codec, schema
+from sekisho.journal import codec, index, schema
 
 WAIT_SECONDS = 10  # For a connection, or for a database that someone else has locked.
 
@@ -19,7 +19,7 @@ class Store(ABC):
     idle_seconds: float  # Seconds for which an idle connection is kept.
     begin_write: str
     begin_read: str
-    _format = 0  # As last seen through this connection.
+    format = 0  # As last seen through this connection.
 
     @abstractmethod
     def open(self) -> None:
@@ -85,15 +85,15 @@ class Store(ABC):
     def writing(self) -> Iterator[None]:
         """A write transaction, which first migrates an older journal. A crash or a refusal undoes both together."""
         with self.transaction(write=True):
-            if self._format < codec.FORMAT:
+            if self.format < codec.FORMAT:
                 self.migrate()
             yield
-        self._format = codec.FORMAT
+        self.format = codec.FORMAT
 
     def check_format(self, *, lock: bool = False) -> int:
         version = self.stored_format(lock=lock)
         codec.check_format(version, f"The journal {self.name}")
-        self._format = version
+        self.format = version
         return version
 
     def migrate(self) -> None:
@@ -101,6 +101,8 @@ class Store(ABC):
         if (version := self.check_format(lock=True)) < codec.FORMAT:
             for statement in schema.statements_after(version):
                 self.execute(statement)
+            if 0 < version < index.SINCE_FORMAT:
+                index.fill(self)
             self.set_format(codec.FORMAT)
 
     @contextlib.contextmanager

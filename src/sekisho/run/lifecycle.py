@@ -41,6 +41,7 @@ from sekisho.transcript import (
     Resumed,
     Started,
     User,
+    Withdrawn,
     new_id,
     run_starts,
 )
@@ -164,13 +165,17 @@ class Lifecycle:
             raise SekishoError(f"Run {run_id} has steps 1 to {len(asked)}, so it cannot be forked at step {step}.")
         fork = new_id(12)
         kept = list(entries[: Ledger(entries[: asked[step - 1] + 1]).conversations[""].prepared_at])
-        reason = f"Forked from {run_id} before step {step}."
-        kept.append(Finished("cancelled", reason, cause="fork", time=kept[-1].time))
+        # An open question stays the original's alone, or one approval could be given twice and pay twice.
+        still_open = [each for each in Ledger(kept).questions.values() if each.is_open]
+        ending: list[Entry] = [Withdrawn(each.call.id, each.id) for each in still_open]
+        ending.append(Finished("cancelled", f"Forked from {run_id} before step {step}.", cause="fork"))
+        copies: list[Entry] = []
+        for number, (start, end) in enumerate(itertools.pairwise([*starts, len(kept)]), 1):
+            copy = fork if number == len(starts) else f"{fork}-{number}"
+            first, *rest = (each.replace(run_id=copy) if type(each) is Started else each for each in kept[start:end])
+            copies += [first.replace(copied=end - start), *rest]
         async with self.journal.writer(fork) as writer:
-            for number, (start, end) in enumerate(zip(starts, [*starts[1:], len(kept)], strict=True), 1):
-                copy = fork if number == len(starts) else f"{fork}-{number}"
-                renamed = [each.replace(run_id=copy) if type(each) is Started else each for each in kept[start:end]]
-                await writer.append(copy, renamed)
+            await writer.append(fork, [*copies, *(each.replace(time=kept[-1].time) for each in ending)])
         return fork
 
     def types_of(self, started: Started, output: Any = None) -> tuple[Output, Any]:

@@ -1,0 +1,122 @@
+"""The questions that a thread has open, worked out as its entries arrive, so that listing them reads no thread.
+
+The rules are those of `run/calls.py`, and a property test keeps the two alike.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from sekisho.transcript import (
+    Called,
+    Decision,
+    Entry,
+    Pending,
+    Record,
+    Started,
+    ToolResult,
+    Verdict,
+    Withdrawn,
+    begins_run,
+)
+
+
+class OpenQuestion(Record, frozen=True):
+    """A question that waits for its answer. `asked` is a Unix time, and `metadata` is that of the run that asked."""
+
+    run_id: str
+    thread: str
+    pending: Pending
+    asked: float
+    metadata: dict[str, str]
+
+
+class ThreadQuestions(NamedTuple):
+    """A thread's open questions, by the position of their `Verdict`, as they stand before the entry at `end`."""
+
+    thread: str
+    end: int = 0
+    open: Mapping[int, OpenQuestion] = {}
+    run: Started = Started("", "")
+    copied_until: int = 0  # What a fork copied was asked of the original, and is answered there.
+
+    def after(self, entries: Iterable[Entry]) -> "ThreadQuestions":
+        thread, position, still_open, run, copied_until = self
+        for entry in entries:
+            if still_open:
+                still_open = _not_closed_by(entry, still_open)
+            if begins_run(entry):
+                run, copied_until = entry, position + entry.copied
+            elif position >= copied_until and (pending := asked_by(entry)):
+                question = OpenQuestion(run.run_id, thread, pending, entry.time, dict(run.metadata))
+                still_open = {**still_open, position: question}
+            position += 1
+        return ThreadQuestions(thread, position, still_open, run, copied_until)
+
+
+class QuestionFilter(NamedTuple):
+    """What `Journal.questions` was asked for. None stands for any role or thread."""
+
+    roles: frozenset[str] | None
+    metadata: Mapping[str, str]
+    thread: str | None
+    now: float
+    limit: int
+
+    def choose(self, threads: Iterable[ThreadQuestions]) -> list[OpenQuestion]:
+        """Oldest first. `index.py` says the same in SQL."""
+        found = (
+            (question.asked, each.thread, position, question)
+            for each in threads
+            for position, question in each.open.items()
+            if self._admits(question)
+        )
+        return [question for *_, question in sorted(found)[: self.limit]]
+
+    def _admits(self, question: OpenQuestion) -> bool:
+        pending = question.pending
+        return (
+            (self.roles is None or pending.role in self.roles)
+            and (pending.expires is None or pending.expires > self.now)
+            and self.thread in (None, question.thread)
+            and self.metadata.items() <= question.metadata.items()
+        )
+
+
+def asked_by(entry: Entry) -> Pending | None:
+    """The question that an entry opens, if any. Format 1 gave questions no ids, so their call's id stands in."""
+    if type(entry) is not Verdict or entry.call is None or entry.kind == "deny" or entry.kind == "terminate":
+        return None
+    question_id = entry.id or entry.call.id
+    return Pending(entry.call, entry.reason, entry.kind, question_id, entry.role, entry.schema, entry.expires)
+
+
+def _not_closed_by(entry: Entry, questions: Mapping[int, OpenQuestion]) -> Mapping[int, OpenQuestion]:
+    match entry:
+        case Called():
+            return _without(questions, entry.call.id)
+        case ToolResult() if entry.status != "waiting":
+            return _without(questions, entry.call_id)
+        case Decision() if _rejects(entry, questions):
+            return _without(questions, entry.call_id)
+        case Decision() | Withdrawn():
+            return _without(questions, entry.call_id, entry.question or entry.call_id)
+        case Verdict() if replacement := asked_by(entry):
+            return _without(questions, replacement.call.id, replacement.id)
+    return questions
+
+
+def _rejects(decision: Decision, questions: Mapping[int, OpenQuestion]) -> bool:
+    """To say that an uncertain write had no effect is no rejection of its call."""
+    kinds = (each.pending.kind for each in questions.values() if each.pending.id == decision.question)
+    return not decision.answer and "uncertain" not in kinds
+
+
+def _without(
+    questions: Mapping[int, OpenQuestion], call_id: str, question_id: str | None = None
+) -> Mapping[int, OpenQuestion]:
+    """Less one question about a call, or all about it."""
+    return {
+        position: each
+        for position, each in questions.items()
+        if each.pending.call.id != call_id or question_id not in (None, each.pending.id)
+    }
