@@ -14,6 +14,8 @@ from typing import Any, Literal, Self, TypeGuard
 
 import msgspec
 
+from sekisho.text import valid_text
+
 __all__ = [
     "Called",
     "Decision",
@@ -71,10 +73,14 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults
 
 
 class File(Record, frozen=True):
-    """A file that travels with a prompt or a result. Models are shown the images."""
+    """A file that travels with a prompt or a result. Models are shown the images, and many the PDFs."""
 
     name: str
     data: bytes
+
+    def __post_init__(self) -> None:
+        if isinstance(self.name, str):  # Bytes that are not UTF-8 can stand in a file's name, but not in a transcript.
+            msgspec.structs.force_setattr(self, "name", valid_text(self.name))
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
@@ -194,10 +200,11 @@ class System(Entry, frozen=True):
 
 
 class User(Entry, frozen=True):
-    """A prompt."""
+    """A prompt. An agent shows the model `text`, then `remark`, which names the files that went to a sandbox."""
 
     text: str
     files: tuple[File, ...] = ()
+    remark: str = ""
 
 
 class Feedback(Entry, frozen=True):
@@ -210,6 +217,8 @@ class Reply(Entry, frozen=True):
     """A model's turn. Only one whose `stop` is "done" has its calls run; `error` explains any other ending.
 
     `raw` is JSON that belongs to the adapter named by `provider`: what it must send back, such as signed reasoning.
+    An agent sets the last two fields. `ask_again` marks an empty reply that is not taken for the answer, and
+    `raised_limit` is the limit on output for the rest of the turn, after a default one cut this reply off.
     """
 
     text: str = ""
@@ -221,10 +230,12 @@ class Reply(Entry, frozen=True):
     model: str = ""
     provider: str = ""
     raw: Any = None
+    ask_again: bool = False
+    raised_limit: int = 0
 
 
 class ToolResult(Entry, frozen=True):
-    """The one result of a call. The model sees `text`, then `remark`, and the images among `files`.
+    """The one result of a call. The model sees `text`, then `remark`, and the images and PDFs among `files`.
 
     | status | meaning |
     |---|---|
@@ -317,10 +328,16 @@ class Requested(Entry, frozen=True):
 
 
 class Failed(Entry, frozen=True):
-    """A request got an error instead of a reply. `too_long` is its estimated tokens, where its size was the cause."""
+    """A request got an error instead of a reply. `too_long` is its estimated tokens, where its size was the cause.
+
+    One that was `possibly_billed` costs a budget all that was reserved for it. If it was `retried`, the model went on
+    to another attempt, or to a fallback.
+    """
 
     error: str
     too_long: int = 0
+    possibly_billed: bool = False
+    retried: bool = False
 
 
 class Verdict(Entry, frozen=True):

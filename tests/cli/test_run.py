@@ -4,8 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from sekisho import Agent, File
+from sekisho.cli import attachments
+from sekisho.models import OpenAIResponses
 from sekisho.testing import call
 from tests.cli.samples import BANK, HOSTILE, SPELLED
+from tests.models.samples import pdf
 
 
 def test_the_answer_goes_to_stdout_and_the_steps_to_stderr(sekisho, server):
@@ -160,3 +164,11 @@ def test_controls_and_markup_show_as_text_and_json_keeps_them_exactly(sekisho, s
     assert plain.out == f"{SPELLED}\n" and f"→ {SPELLED}" in plain.err
     assert as_json.json["output"] == HOSTILE
     assert (plain.err + as_json.out).replace("\n", "").isprintable()
+
+
+def test_a_pdf_goes_with_the_prompt_where_the_model_takes_one():
+    document, other = pdf(), File("notes.txt", b"Notes.")
+    own = Agent(OpenAIResponses("gpt-5", base_url="http://127.0.0.1/v1"))
+    for agent in (own, None):
+        prompt, attached = attachments.attach("Read.", [document, other], agent)
+        assert attached == [document] and "Notes." in prompt

@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import random
+import time
 
 import pytest
 from pydantic import BaseModel
 
 pytest.importorskip("temporalio", reason="the temporal extra is not installed")
+
+from temporalio import activity
 
 from sekisho import Agent, BusyError, Context, File, JournalError, Result, SekishoError, tool
 from sekisho.distributed import Client, Worker
@@ -207,3 +210,24 @@ async def test_any_file_can_be_sent_to_an_agent_with_a_sandbox(pair):
     client, _ = pair(Agent(ScriptedModel(), tools=[python]))
     await client.start("Add up.", run_id="r", files=[sheet := File("sales.csv", b"1,2")])
     assert (await client._journal.atranscript("r"))[1].files == (sheet,)
+
+
+async def test_heartbeats_slow_down_as_a_run_gets_older(pair, monkeypatch):
+    beats, enough, beat = [], asyncio.Event(), activity.heartbeat
+
+    def noted():
+        beat()
+        beats.append(time.monotonic())
+        if len(beats) == 7:
+            enough.set()
+
+    async def slowly(request):
+        await enough.wait()
+        return "Done."
+
+    monkeypatch.setattr(activity, "heartbeat", noted)
+    client, working = pair(Agent(ScriptedModel(slowly)))
+    async with working:
+        await client.start("Hi.", run_id="r")
+        assert (await client.result("r")).output == "Done."
+    assert beats[6] - beats[5] > 1.5

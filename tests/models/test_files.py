@@ -7,8 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sekisho.models import files
-from sekisho.transcript import Call, File, Reply, ToolResult, User
+from sekisho import Agent, Budget, Harness, SekishoError, tool
+from sekisho.models import ContextLengthError, files
+from sekisho.sandbox import Python
+from sekisho.testing import ScriptedModel, call, replay
+from sekisho.transcript import Call, File, Reply, Started, ToolResult, User
 from tests.models.samples import image, packed_pdf, pdf
 from tests.models.server import FORMATS, failure
 
@@ -100,3 +103,62 @@ def test_a_damaged_file_is_measured_without_an_error(start, rest):
 def test_an_image_is_dearer_on_gpt_4o_mini(server):
     usual, dear = (server.model(name=name).file_tokens(image(9, 9)) for name in ("gpt-4o", "gpt-4o-mini"))
     assert usual < 10_000 and dear == 2833 + 8 * 5667
+
+
+def test_an_agent_takes_a_pdf_only_if_its_model_or_a_sandbox_can_read_it(server):
+    assert Agent([server.model("responses"), server.model("llama")]).run("Read.", files=[pdf()]).output == "OK"
+    assert "input_file" in json.dumps(server.bodies[0]) and "sandbox" not in json.dumps(server.bodies[0])
+    with pytest.raises(SekishoError, match=r"PDF that qwen3 cannot be shown.*only a sandbox"):
+        Agent(server.model("llama")).run("Read.", files=[pdf()])
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "file", "status"),
+    [
+        ("anthropic", None, pdf(1), "done"),
+        ("anthropic", None, pdf(3), "exhausted"),
+        ("llama", None, pdf(3), "done"),
+        ("chat", "gpt-4o", image(9, 9), "done"),
+        ("chat", "gpt-4o-mini", image(9, 9), "exhausted"),
+    ],
+)
+def test_a_budget_reserves_what_a_file_can_cost_on_this_model(server, kind, name, file, status):
+    agent = Agent(server.model(kind, name), tools=[Python()], budget=Budget(tokens=20_000))
+    assert agent.run("Read.", files=[file]).status == status and len(server.bodies) == (status == "done")
+
+
+def test_a_pdf_that_overflows_the_window_is_left_to_the_sandbox(server):
+    server.will(*[failure(400, "prompt is too long")] * 2)
+    model, document = server.model("anthropic", context_window=200_000), pdf(90)
+    with pytest.raises(ContextLengthError):
+        Agent(model).run("Read.", files=[document])
+    assert Agent(model, tools=[Python()]).run("Read.", files=[document]).output == "OK"
+    assert not sent(server, document) and "is in the sandbox" in json.dumps(server.bodies[-1])
+
+
+def test_the_model_is_told_of_each_file_in_the_sandbox_whatever_a_hook_makes_of_the_prompt(tmp_path):
+    class Shout(Harness):
+        def before_prompt(self, prompt, ctx):
+            return prompt.upper()
+
+    (tmp_path / "taken.txt").write_text("The user's own.")
+    attached = [File("in\nvoic\udce9.csv", b"a,b\n"), image(9, 9), File("taken.txt", b"Other."), File("../up.txt", b"")]
+    model = ScriptedModel(call("look"), "Fine.")
+    look = tool(lambda: "Seen.", name="look", summary="Look.", effect="read")
+    agent = Agent(model, tools=[Python(workspace=tmp_path), look], harness=[Shout()])
+    result = agent.run("Is this right?", files=attached)
+    prompt, *remarks = model.requests[0].messages[0].text.splitlines()
+    assert prompt == "IS THIS RIGHT?" and model.requests[1].messages[0] is model.requests[0].messages[0]
+    assert all(json.dumps(file.name) in remark for file, remark in zip(attached, remarks, strict=True))
+    assert ["not copied" in remark for remark in remarks] == [False, False, True, True]
+    assert replay(agent, result.transcript) is None
+
+
+def test_a_run_of_format_1_whose_pdf_was_neither_named_nor_counted_replays_as_it_was(server):
+    def as_in_format_1(entry):
+        changes = {Started: {"format": 1}, User: {"remark": ""}}.get(type(entry), {})
+        return entry.replace(**changes)
+
+    agent = Agent(server.model("llama"), tools=[Python()], budget=Budget(tokens=20_000))
+    recorded = [as_in_format_1(entry) for entry in agent.run("Read.", files=[pdf(9)]).transcript]
+    assert replay(agent.replace(model=server.model("anthropic")), recorded) is None

@@ -111,7 +111,7 @@ class AgentSpec(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
 
 def _file_name(run_id: str) -> str:
-    return hashlib.sha256(run_id.encode(errors="replace")).hexdigest()[:32] + ".json"
+    return hashlib.sha256(run_id.encode(errors="surrogatepass")).hexdigest()[:32] + ".json"
 
 
 def model_named(name: str) -> Model:

@@ -9,6 +9,7 @@ from sekisho.cli.failure import UsageError
 from sekisho.cli.text import clip, counted, visible
 
 MAX_BYTES, MAX_JOURNALLED_BYTES = 512 << 20, 64 << 20
+MAX_SHOWN_PDF_BYTES = 20_000_000
 LINES, LINE_CHARS, HEAD_BYTES = 5, 300, 1 << 16
 
 # A workbook is a zip file of XML from anywhere, so it is opened in the sandbox.
@@ -29,11 +30,10 @@ def read(paths: Sequence[str]) -> list[File]:
     """The files, byte for byte, each under the last part of its path."""
     files: dict[str, File] = {}
     for path in paths:
-        # Bytes that are not UTF-8 can stand in a file name, but not in a transcript.
-        name = Path(path).name.encode(errors="replace").decode()
-        if name in files:
+        file = File(Path(path).name, read_bytes(path, MAX_BYTES))
+        if (name := file.name) in files:
             raise UsageError(f"Two files are named {name}, and the workspace is one folder. Rename one.")
-        files[name] = File(name, read_bytes(path, MAX_BYTES))
+        files[name] = file
     return list(files.values())
 
 
@@ -57,8 +57,8 @@ def attach(prompt: str, files: Sequence[File], own: Agent | None) -> tuple[str, 
     if own:
         check(files, own)
     in_sandbox = not own or _has_sandbox(own)
-    described = [preview(file) if in_sandbox or file.is_image else _whole(file) for file in files]
-    return "\n\n".join([*described, prompt]), [file for file in files if file.is_image or (own and in_sandbox)]
+    described = [preview(file) if in_sandbox or _is_shown(file, own) else _whole(file) for file in files]
+    return "\n\n".join([*described, prompt]), [file for file in files if _is_shown(file, own) or (own and in_sandbox)]
 
 
 def check(files: Sequence[File], own: Agent) -> None:
@@ -69,11 +69,20 @@ def check(files: Sequence[File], own: Agent) -> None:
             "Give larger ones to its sandbox: Python(files=[...])."
         )
     for file in () if _has_sandbox(own) else files:
-        if not file.is_image and (len(file.data) > HEAD_BYTES or b"\0" in file.data):
+        if not _is_shown(file, own) and (len(file.data) > HEAD_BYTES or b"\0" in file.data):
             raise UsageError(
                 f"Your agent has no sandbox, so {file.name} would go into the prompt, which takes only UTF-8 text "
                 f"of up to {HEAD_BYTES >> 10} KB. Add Python() to its tools."
             )
+
+
+def _is_shown(file: File, own: Agent | None) -> bool:
+    """Whether a model can be shown the file itself."""
+    if file.is_image:
+        return True
+    if own:
+        return own.model.file_tokens(file) is not None
+    return file.media_type == "application/pdf" and len(file.data) <= MAX_SHOWN_PDF_BYTES
 
 
 def _has_sandbox(agent: Agent) -> bool:

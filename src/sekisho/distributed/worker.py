@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from datetime import timedelta
 
 from temporalio import activity, client, worker
@@ -17,7 +18,8 @@ from sekisho.models.errors import OUTAGES
 from sekisho.run import lifecycle
 from sekisho.transcript import Called, Delta, Entry, Suspended, ToolResult
 
-BEAT = timedelta(seconds=0.5)
+BEAT = timedelta(seconds=0.5)  # The shortest time between heartbeats.
+BEATS_PER_TAKEOVER = 6
 MAX_ERROR_CHARS = 1000
 PASSING = (JournalError, *OUTAGES)  # Trying again later may help.
 
@@ -87,12 +89,16 @@ class _Attempt:
     def __init__(self, agent: Agent, run_id: str) -> None:
         self._writing: set[str] = set()
         self._stopping = False
+        self._began = time.monotonic()
         self.task = asyncio.create_task(self._resume(agent, run_id))
 
     async def wait(self) -> None:
+        """Temporal Cloud bills each heartbeat, and limits their rate. So they slow down as the run gets older."""
+        longest = (activity.info().heartbeat_timeout or BEAT).total_seconds() / BEATS_PER_TAKEOVER
         while not self.task.done():
             activity.heartbeat()
-            await asyncio.wait([self.task], timeout=BEAT.total_seconds())
+            pause = min((time.monotonic() - self._began) / 2, longest)
+            await asyncio.wait([self.task], timeout=max(pause, BEAT.total_seconds()))
 
     async def stop(self, grace: float) -> None:
         self._stopping = True

@@ -23,6 +23,11 @@ async def conclude(scope: AgentScope, reply: Reply) -> Finished | None:
         case "refusal" | "filtered":
             who = "The model refused." if reply.stop == "refusal" else "The provider's filter stopped the reply."
             return Finished("terminated", f"{who} {reply.error or reply.text}".strip(), cause="model")
+        case "done" if reply.ask_again:
+            return _send_back(scope, "Your reply was empty. Give your answer, or call a tool.")
+        case "length" if reply.raised_limit:  # The model is not at fault, so this uses up none of its retries.
+            scope.add(Feedback("Your reply was cut off at the length limit, which is now higher. Give it again."))
+            return None
         case "length":
             return _send_back(scope, "Your reply was cut off at the length limit. Give a shorter one.")
         case "malformed" | "error":

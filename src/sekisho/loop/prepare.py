@@ -2,6 +2,7 @@
 
 from sekisho.gate.rules import pass_through, record_changes, record_labels, state_changes
 from sekisho.gate.ruling import Ruling
+from sekisho.run.conversation import with_remark
 from sekisho.run.run import Halted
 from sekisho.run.scope import AgentScope
 from sekisho.text import valid_text
@@ -32,6 +33,7 @@ async def prepare_step(scope: AgentScope) -> None:
     if not is_resumed or ruling.disabled - side.disabled:
         scope.add(Prepared(tuple(sorted(ruling.disabled))))
     record_changes(scope.run, changes)
-    if (text := valid_text(text)) != side.task.text and (position := scope.ledger.position(side.task)) is not None:
+    revised = side.prompt.replace(text=valid_text(text))
+    if with_remark(revised).text != side.task.text and (position := scope.ledger.position(side.task)) is not None:
         record_labels(scope.run, scope.id, ruling.quoted)
-        scope.add(Revised(position, text))
+        scope.add(Revised(position, revised.text))

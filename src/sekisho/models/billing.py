@@ -10,12 +10,13 @@ from sekisho.models.base import Request
 from sekisho.models.errors import ModelError
 
 # It charges the lost attempt, and gives the clamp on the next one's output. It raises if there is no room for one.
-pay_for_retry: ContextVar[Callable[[ModelError], Awaitable[int]] | None] = ContextVar("pay_for_retry", default=None)
+pay_for_retry: ContextVar[Callable[[ModelError], Awaitable[int | None]] | None] = ContextVar(
+    "pay_for_retry", default=None
+)
 
 
 async def after_failure(request: Request, error: ModelError) -> Request:
     """The request as it may be sent again, to this model or another."""
-    if error.possibly_billed and (pay := pay_for_retry.get()):
-        clamp = await pay(error)
+    if error.possibly_billed and (pay := pay_for_retry.get()) and (clamp := await pay(error)):
         return request.replace(max_tokens=min(request.max_tokens or clamp, clamp))
     return request

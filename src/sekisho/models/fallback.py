@@ -4,9 +4,10 @@ import logging
 
 from sekisho.errors import DefinitionError
 from sekisho.models.base import Model, OnDelta, Request
+from sekisho.models.billing import after_failure
 from sekisho.models.errors import ContentFilterError, ContextLengthError, ModelError
 from sekisho.models.names import resolve
-from sekisho.transcript import Delta, Reply, Usage
+from sekisho.transcript import Delta, File, Reply, Usage
 
 log = logging.getLogger("sekisho.models")
 
@@ -35,6 +36,13 @@ class Fallback(Model):
     def max_output_tokens(self) -> int:
         return min(model.max_output_tokens for model in self._models)
 
+    @property
+    def max_output_ceiling(self) -> int:
+        return min(model.max_output_ceiling for model in self._models)
+
+    def file_tokens(self, file: File) -> int | None:
+        return max((most for model in self._models if (most := model.file_tokens(file)) is not None), default=None)
+
     def price(self, usage: Usage) -> float | None:
         prices = [model.price(usage) for model in self._models]
         return None if None in prices else max(price or 0.0 for price in prices)
@@ -50,6 +58,8 @@ class Fallback(Model):
                 on_delta(delta)
 
         for model in self._models:
+            if errors:
+                request = await after_failure(request, errors[-1])
             try:
                 return await model.respond(request, relay if on_delta else None)
             except ModelError as error:
@@ -60,4 +70,5 @@ class Fallback(Model):
         # A request that was too long is the one failure that the caller can mend.
         chief = next((error for error in errors if isinstance(error, ContextLengthError)), errors[-1])
         chief.args = ("Every model failed." + "".join(f"\n- {error}" for error in errors),)
+        chief.possibly_billed = errors[-1].possibly_billed  # The earlier attempts have been paid for.
         raise chief

@@ -15,7 +15,8 @@ from sekisho.models.base import Model, OnDelta, Request
 from sekisho.models.billing import after_failure
 from sekisho.models.codec import Codec
 from sekisho.models.complaints import workarounds
-from sekisho.models.errors import MAX_MESSAGE_CHARACTERS, AuthenticationError, ModelError
+from sekisho.models.errors import MAX_MESSAGE_CHARACTERS, AuthenticationError, ContextLengthError, ModelError
+from sekisho.models.files import PAGE_TEXT_TOKENS, is_pdf, page_count
 from sekisho.models.prices import Listing, Prices, listing
 from sekisho.models.quirks import ProviderQuirks, chosen_quirks, known_quirks
 from sekisho.transcript import File, Reply, Usage
@@ -138,9 +139,13 @@ class HostedModel(Model):
                 return self._finished(reader.reply(), key)
             except ModelError as raised:
                 error, explained = raised, self._explained(raised, key)
-            if not reader.spoke and (changes := _workaround(error, codec, settled, request, on_delta)):
+            is_refusal = not (reader.spoke or error.possibly_billed)
+            if is_refusal and (changes := _workaround(error, codec, settled, request, on_delta)):
                 self._warn(f"Trying this request again with quirks={changes}. Set that to avoid the retry.", explained)
                 codec, settled = codec.changed(changes), settled | changes.keys()
+                continue
+            if is_refusal and (smaller := self._smaller(error, codec, request, settled)):
+                codec, request = smaller
                 continue
             delay = attempt.delay(error, failures) if failures < self._settings.get("retries", 2) else None
             if delay is None:
@@ -151,6 +156,24 @@ class HostedModel(Model):
             failures += 1
             await asyncio.sleep(delay)
             request = await after_failure(request, explained)
+
+    def _smaller(
+        self, error: ModelError, codec: Codec, request: Request, settled: set[str]
+    ) -> tuple[Codec, Request] | None:
+        """What takes room in the window, and no trimming of the history would remove."""
+        if not isinstance(error, ContextLengthError):
+            return None
+        if (request.max_tokens or 0) > self.max_output_tokens:  # Some servers count the limit on output as used.
+            return codec, request.replace(max_tokens=self.max_output_tokens)
+        attached = (file for message in request.messages for file in getattr(message, "files", ()))
+        pages = sum(page_count(file) for file in attached if is_pdf(file) and codec.file_tokens(file))
+        has_sandbox = any(tool.language for tool in request.tools)
+        if pages and has_sandbox and "pdfs" not in settled:
+            window = self.context_window
+            if not window or pages * PAGE_TEXT_TOKENS > window // 2:
+                log.warning("The PDFs do not fit the window of %s, so they are left to the sandbox.", self.name)
+                return codec.changed({"pdfs": False}), request
+        return None
 
     def _warn(self, advice: str, error: ModelError) -> None:
         """An agent meets the same complaint at every step, and one warning is enough."""

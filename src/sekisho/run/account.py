@@ -42,12 +42,12 @@ class Account:
                     "Give the model its prices=, or budget in tokens."
                 )
 
-    async def reserve(self, model: Model, input_bound: Callable[[], int]) -> Usage:
+    async def reserve(self, model: Model, input_bound: Callable[[], int], most: int | None = None) -> Usage:
         """Set aside one call's worst case. Its `output_tokens` is the clamp, where tokens or dollars are counted."""
         self.check_prices([model])
         input_tokens = input_bound() if self.counts_tokens else 0
         while True:
-            grant = self._largest_grant(model, input_tokens)
+            grant = self._largest_grant(model, input_tokens, most)
             if not any(account._passed(sum(account._reserved, grant)) for account in self.chain if account._reserved):
                 for account in self.chain:
                     account._reserved.append(grant)
@@ -63,7 +63,15 @@ class Account:
         while self._waiting:
             self._waiting.pop(0).set()
 
-    def _largest_grant(self, model: Model, input_tokens: int) -> Usage:
+    def affordable_output(self, model: Model, input_tokens: int, most: int) -> int:
+        """How many of `most` output tokens a call could have now."""
+        try:
+            clamp = self._largest_grant(model, input_tokens, most).output_tokens
+        except OverBudget:
+            return 0
+        return clamp if self.counts_tokens else most
+
+    def _largest_grant(self, model: Model, input_tokens: int, most: int | None) -> Usage:
         def worst(output_tokens: int) -> Usage:
             usage = Usage(1, input_tokens, output_tokens)
             if not self.counts_usd:
@@ -74,7 +82,7 @@ class Account:
         def refusal(grant: Usage) -> OverBudget | None:
             return next((OverBudget(each, limit) for each in self.chain if (limit := each._passed(grant))), None)
 
-        most = model.max_output_tokens if self.counts_tokens else 0
+        most = (most or model.max_output_tokens) if self.counts_tokens else 0
         if not refusal(grant := worst(most)):
             return grant
         outputs = range(min(MIN_OUTPUT_TOKENS, most), most + 1)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,6 +13,14 @@ from sekisho.transcript import Finished, Message, Reply, Requested, Started, Sum
 TELLING_TOKENS = 500  # In a smaller request, what a provider adds of its own would pass for dense text.
 MAX_DENSITY = 4.0
 MAX_SAME_FAILURES = 4
+
+
+Remarked = TypeVar("Remarked", User, ToolResult)
+
+
+def with_remark(message: Remarked) -> Remarked:
+    """A message as models see it."""
+    return message.replace(text=f"{message.text}\n{message.remark}") if message.remark else message
 
 
 @dataclass(slots=True)
@@ -35,6 +43,8 @@ class Conversation:
     seconds_before: float = 0.0  # What the run had taken when the turn began.
     setbacks: int = 0  # Replies sent back since a call last succeeded.
     failures: Counter[bytes] = field(default_factory=Counter)  # By tool and arguments, since the last write.
+    raised_limits: dict[str, int] = field(default_factory=dict)  # By model: the limit on output, after a cut-off.
+    asked_again: bool = False  # The latest reply was empty, and was sent back.
     stuck_on: ToolResult | None = None  # The result of a call that has failed too often.
 
     # The current step, which lasts until its reply's calls have their results.
@@ -66,6 +76,7 @@ class Conversation:
         self.started, self.finished, self.open_reply, self.offered = started, None, None, None
         self.turn_start, self.accepted, self.seconds_before = len(self.messages), False, seconds
         self.setbacks, self.failures, self.stuck_on = 0, Counter(), None
+        self.raised_limits, self.asked_again = {}, False
         self._end_step()
         self.state = self.state | started.state
 
@@ -81,6 +92,9 @@ class Conversation:
     def add_reply(self, reply: Reply, calls: list[CallState]) -> None:
         self.add(reply)
         self.open_reply, self.calls, self.results_due = reply, calls, len(calls)
+        self.asked_again = reply.ask_again
+        if reply.raised_limit and self.requested:
+            self.raised_limits[self.requested.model] = reply.raised_limit
         if not calls:
             self._end_step()
 

@@ -1,10 +1,12 @@
 """One call of a model: paid for in advance, recorded, and made safe to keep."""
 
+import asyncio
 import functools
 from collections.abc import Sequence
 
 from sekisho.journal import codec
 from sekisho.models.base import Model, Request
+from sekisho.models.billing import pay_for_retry
 from sekisho.models.errors import ContentFilterError, ContextLengthError, ModelError
 from sekisho.run import sizes
 from sekisho.run.account import OverBudget, charge
@@ -13,6 +15,7 @@ from sekisho.run.conversation import Conversation
 from sekisho.run.ledger import Ledger
 from sekisho.run.run import Halted, Run
 from sekisho.run.scope import AgentScope
+from sekisho.run.second_chance import with_second_chance
 from sekisho.transcript import Delta, Failed, Finished, Message, Reply, Requested, Revised, Usage, new_id
 
 FILTERED = "[Removed: the provider's content filter refused it.]"
@@ -21,31 +24,91 @@ FILTERED = "[Removed: the provider's content filter refused it.]"
 async def exchange(scope: AgentScope, model: Model, request: Request, aside: str = "") -> Reply:
     """`aside` names the purpose of a call that is no part of the conversation. The caller saves the reply."""
     run, parent = scope.run, f"{scope.id}{ASIDE}{aside}" if aside else scope.id
-    requested = _difference(run.ledger, run.ledger.conversations[parent], model, request)
-    reserved = await _reserve(scope, model, request, requested, run.ledger.conversations[parent])
-    spent = Usage()
+    if raised := run.ledger.conversations[parent].raised_limits.get(model.name):
+        request = request.replace(max_tokens=raised)
+    attempts = _Attempts(scope, parent, model, request)
+    payer = pay_for_retry.set(attempts.retry if scope.account.counts_tokens else None)
     try:
-        scope.check()
-        if scope.account.counts_tokens:
-            request = request.replace(
-                max_tokens=min(request.max_tokens or reserved.output_tokens, reserved.output_tokens)
-            )
-            requested = requested.replace(reserved=reserved, max_tokens=request.max_tokens)
-        run.add(requested.replace(disabled=tuple(sorted(scope.disabled))), parent)
-        if requested.reserved:
-            await run.save()  # If we crash now, the reply may be billed without our ever seeing it.
-        spent = reserved
+        request = await attempts.begin()
         on_delta = functools.partial(_forward, run, parent) if run.listener and not aside else None
         reply = await (run.replay.reply(parent) if run.replay else model.respond(request, on_delta))
         reply = _keepable(run.ledger, model, reply, aside)
-        spent = charge(requested.reserved, reply.usage)
-        return run.add(reply, parent)
+        attempts.settle(charge(attempts.counted, reply.usage))
+        return run.add(reply if aside or run.replay else with_second_chance(scope, model, reply), parent)
     except ModelError as error:
-        spent = Usage()
+        attempts.settle(None if error.possibly_billed else Usage())
         _record_failure(scope, parent, request, error)
         raise
     finally:
-        scope.account.settle(reserved, spent)
+        attempts.settle(None)  # It was cancelled, and the provider may have gone on working.
+        pay_for_retry.reset(payer)
+
+
+class _Attempts:
+    """The attempts at one request. Each that may be billed has a reservation of its own."""
+
+    def __init__(self, scope: AgentScope, parent: str, model: Model, request: Request) -> None:
+        self._scope, self._parent, self._model, self._request = scope, parent, model, request
+        self._side = scope.ledger.conversations[parent]
+        self._input_tokens: int | None = None
+        self._reserved: Usage | None = None
+        self._loop, self._turn = asyncio.get_running_loop(), asyncio.Lock()
+
+    @property
+    def counted(self) -> Usage | None:
+        """The reservation of the attempt under way, where tokens or dollars are counted."""
+        return self._reserved if self._scope.account.counts_tokens else None
+
+    async def begin(self) -> Request:
+        """Reserve an attempt's worst case and record the request. Gives the request with its clamp."""
+        scope, request = self._scope, self._request
+        requested = _difference(scope.ledger, self._side, self._model, request)
+        reserved = await self._reserve(requested)
+        try:
+            scope.check()
+            if scope.account.counts_tokens:
+                request = request.replace(max_tokens=reserved.output_tokens)
+                requested = requested.replace(reserved=reserved, max_tokens=request.max_tokens)
+            scope.run.add(requested.replace(disabled=tuple(sorted(scope.disabled))), self._parent)
+            if requested.reserved:
+                await scope.run.save()  # If we crash now, the reply may be billed without our ever seeing it.
+        except BaseException:
+            scope.account.settle(reserved, Usage())
+            raise
+        self._reserved = reserved
+        return request
+
+    def settle(self, spent: Usage | None) -> None:
+        """End the attempt under way, if there is one. None charges all that was reserved for it."""
+        if reserved := self._reserved:
+            self._reserved = None
+            self._scope.account.settle(reserved, reserved if spent is None else spent)
+
+    async def retry(self, error: ModelError) -> int | None:
+        """Charge an attempt that was lost, and begin the next. A user's own model may ask from any task or thread."""
+        if asyncio.get_running_loop() is not self._loop:
+            return None
+        async with self._turn:
+            if self._reserved is None:
+                return None
+            self.settle(None)
+            self._scope.run.add(Failed(str(error), possibly_billed=True, retried=True), self._parent)
+            return (await self.begin()).max_tokens
+
+    async def _reserve(self, requested: Requested) -> Usage:
+        def input_bound() -> int:
+            if self._input_tokens is None:
+                self._input_tokens = _input_bound(self._scope, self._model, self._request, requested, self._side)
+            return self._input_tokens
+
+        scope = self._scope
+        try:
+            return await scope.account.reserve(self._model, input_bound, self._request.max_tokens)
+        except OverBudget as error:
+            while scope.account is not error.account and scope.above:
+                scope = scope.above
+            scope.over_budget = Finished("exhausted", str(error), cause="budget")
+            raise Halted from None
 
 
 def _forward(run: Run, parent: str, delta: Delta) -> None:
@@ -53,30 +116,21 @@ def _forward(run: Run, parent: str, delta: Delta) -> None:
         run.listener(delta.replace(parent=parent) if parent else delta)
 
 
-async def _reserve(
-    scope: AgentScope, model: Model, request: Request, requested: Requested, side: Conversation
-) -> Usage:
+def _input_bound(scope: AgentScope, model: Model, request: Request, requested: Requested, side: Conversation) -> int:
+    file_tokens = scope.run.replay.file_tokens(model) if scope.run.replay else model.file_tokens
+
     def whole() -> int:
-        return sizes.bound((*request.messages, *sizes.fixed_parts(request))) + sizes.PREAMBLE_BOUND
+        return sizes.bound((*request.messages, *sizes.fixed_parts(request)), file_tokens) + sizes.PREAMBLE_BOUND
 
-    def input_bound() -> int:
-        before, counted = side.requested, side.answered_with
-        same_tokenizer = before is not None and before.model == model.name and model._one_tokenizer
-        same_preamble = requested.instructions is None and requested.tools is None
-        if not (counted and counted.input_tokens and same_tokenizer and same_preamble):
-            return whole()
-        # The provider has counted the part that is sent again, which is far closer than counting bytes.
-        new = (*request.messages[requested.keep :], *request.notes, request.output or "")
-        bound = counted.input_tokens + sizes.bound(new)
-        return bound if requested.keep == len(side.sent) else min(bound, whole())
-
-    try:
-        return await scope.account.reserve(model, input_bound)
-    except OverBudget as error:
-        while scope.account is not error.account and scope.above:
-            scope = scope.above
-        scope.over_budget = Finished("exhausted", str(error), cause="budget")
-        raise Halted from None
+    before, counted = side.requested, side.answered_with
+    same_tokenizer = before is not None and before.model == model.name and model._one_tokenizer
+    same_preamble = requested.instructions is None and requested.tools is None
+    if not (counted and counted.input_tokens and same_tokenizer and same_preamble):
+        return whole()
+    # The provider has counted the part that is sent again, which is far closer than counting bytes.
+    new = (*request.messages[requested.keep :], *request.notes, request.output or "")
+    bound = counted.input_tokens + sizes.bound(new, file_tokens)
+    return bound if requested.keep == len(side.sent) else min(bound, whole())
 
 
 def _difference(ledger: Ledger, side: Conversation, model: Model, request: Request) -> Requested:
@@ -118,7 +172,7 @@ def _keepable(ledger: Ledger, model: Model, reply: Reply, aside: str) -> Reply:
 
 def _record_failure(scope: AgentScope, parent: str, request: Request, error: ModelError) -> None:
     too_long = isinstance(error, ContextLengthError) and sizes.tokens((*request.messages, *sizes.fixed_parts(request)))
-    scope.run.add(Failed(str(error), int(too_long)), parent)
+    scope.run.add(Failed(str(error), int(too_long), error.possibly_billed), parent)
     if isinstance(error, ContentFilterError) and parent == scope.id:
         # What is new since the last reply would have every later request of the thread refused too.
         for message in scope.conversation.messages[::-1]:

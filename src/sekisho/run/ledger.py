@@ -13,7 +13,7 @@ from sekisho.models.base import Request
 from sekisho.run import sizes
 from sekisho.run.account import charge
 from sekisho.run.calls import CallState, CallTree, Question
-from sekisho.run.conversation import Conversation
+from sekisho.run.conversation import Conversation, with_remark
 from sekisho.run.labels import LabelLedger
 
 
@@ -121,19 +121,22 @@ class Ledger:
     # Messages
 
     def _on_user(self, entry: t.User) -> None:
-        side = self._keep(entry)
-        side.add(entry)
+        side = self._keep(shown := with_remark(entry))
+        side.add(shown)
         side.prompt = entry
 
     def _on_feedback(self, entry: t.Feedback) -> None:
         side = self._keep(entry)
         side.add(entry)
+        was_our_limit = bool(side.open_reply and side.open_reply.raised_limit)
         side.open_reply = None
-        side.setbacks += 1
+        side.setbacks += not was_our_limit
 
     def _on_revised(self, entry: t.Revised) -> None:
         old = self._messages[entry.position]
         new = old.replace(text=entry.text)
+        if isinstance(new, t.User) and not entry.filtered:
+            new = with_remark(new)
         self._keep(new, entry.position).swap(old, new)
 
     def _on_summary(self, entry: t.Summary) -> None:
@@ -176,7 +179,8 @@ class Ledger:
 
     def _on_failed(self, entry: t.Failed) -> None:
         side = self.conversations[entry.parent]
-        self._refund(side)
+        if not entry.possibly_billed:
+            self._refund(side)
         if entry.too_long and side.requested:
             side.too_long[side.requested.model] = entry.too_long
 
@@ -250,7 +254,7 @@ class Ledger:
         self.labels.note_result(state, entry)
         self.changes += state.called is not None or entry.status == "ok"
         if state.from_model:
-            shown = entry.replace(text=f"{entry.text}\n{entry.remark}") if entry.remark else entry
+            shown = with_remark(entry)
             self._keep(shown).add_result(shown)
 
 

@@ -19,7 +19,7 @@ from sekisho.errors import DefinitionError, JournalError, SekishoError
 from sekisho.journal import codec
 from sekisho.journal.base import Journal, Writer, busy
 from sekisho.result import Result
-from sekisho.run import format1, questions
+from sekisho.run import attachments, format1, questions
 from sekisho.run import state as states
 from sekisho.run.account import Account
 from sekisho.run.answer import answer_of
@@ -69,14 +69,7 @@ class NewRun:
             is_name = isinstance(value, str) and 0 < len(value) <= MAX_ID_CHARS and value.isprintable()
             if value is not None and not is_name:
                 raise SekishoError(f"{name} must be printable text of 1 to {MAX_ID_CHARS} characters, not {value!r}.")
-        for file in self.files:
-            if not isinstance(file, File):
-                raise SekishoError(f"files= takes a list of File, as File.read(path) gives, not {file!r}.")
-            if not (file.is_image or any(tool.language for tool in config.tools.values())):
-                raise SekishoError(
-                    f"{file.name} is no PNG, JPEG, GIF or WebP image, so only a sandbox can read it. "
-                    "Add one to the agent's tools, such as Python()."
-                )
+        attachments.check(self.files, config)
 
     def check_is(self, thread: str, ledger: Ledger) -> None:
         """A run that has this id exists. Repeating the request is fine; using the id for another is not."""
@@ -232,7 +225,7 @@ def begin(scope: AgentScope, prompt: str, files: Sequence[File], state: dict[str
     """Open a turn, of a run or a sub-agent. A first tool that needs no arguments needs no model to call it."""
     state_type = getattr(scope.state_type, "__qualname__", "")
     scope.add(Started(scope.run.id, scope.config.name, state, state_type, scope.output.spec, codec.FORMAT))
-    scope.add(User(valid_text(prompt), tuple(files)))
+    scope.add(User(valid_text(prompt), tuple(files), attachments.remark_on(files, scope.config)))
     if (first := scope.config.first_tool) and not first.schema.get("required"):
         ids = (hashlib.sha256(f"{n}:{scope.id}".encode()).hexdigest()[:9] for n in itertools.count())
         call_id = next(each for each in ids if each not in scope.ledger.calls)  # The same in a replay or a fork.

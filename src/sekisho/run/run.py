@@ -9,13 +9,14 @@ from typing import Any, Protocol, TypeVar
 
 from sekisho.errors import JournalError
 from sekisho.journal.base import Writer
+from sekisho.models.base import Model
 from sekisho.run.arguments import typed_copy
 from sekisho.run.calls import Question
 from sekisho.run.config import Observer
 from sekisho.run.ledger import Ledger
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Tool
-from sekisho.transcript import Call, Delta, Entry, Pending, Reply
+from sekisho.transcript import Call, Delta, Entry, File, Pending, Reply
 
 E = TypeVar("E", bound=Entry)
 Listener = Callable[[Entry | Delta], None]
@@ -40,6 +41,9 @@ class Replay(Protocol):
 
     async def reply(self, parent: str) -> Reply:
         """What the model said next under this parent."""
+
+    def file_tokens(self, model: Model) -> Callable[[File], int | None]:
+        """What to call in place of the model's `file_tokens`."""
 
     def tool_function(self, tool: Tool, call_id: str, ctx: Context) -> Callable[..., Any]:
         """What to call in place of a tool's function."""

@@ -1,17 +1,17 @@
 """How many tokens a request takes, without a tokenizer: an estimate for windows, and an upper bound for budgets."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from sekisho.models.base import Request
-from sekisho.transcript import Message, OutputSpec, Reply, ToolResult, ToolSpec, User
+from sekisho.text import valid_text
+from sekisho.transcript import File, Message, OutputSpec, Reply, ToolResult, ToolSpec, User
 
 Part = Message | ToolSpec | OutputSpec | str
 
 IMAGE = 1_600
-IMAGE_BOUND = 6_000
 FRAMING_BOUND = 32  # Role markers and the like, around one part.
 PREAMBLE_BOUND = 600  # What providers add to explain tools and output formats.
 
@@ -25,8 +25,10 @@ def tokens(parts: Iterable[Part]) -> int:
     return sum([size(part).estimate for part in parts])
 
 
-def bound(parts: Iterable[Part]) -> int:
-    return sum(size(part).bound for part in parts)
+def bound(parts: Sequence[Part], file_tokens: Callable[[File], int | None]) -> int:
+    """What a file can cost depends on the model, which `file_tokens` asks."""
+    files = (file for part in parts if isinstance(part, User | ToolResult) for file in part.files)
+    return sum(size(part).bound for part in parts) + sum(file_tokens(file) or 0 for file in files)
 
 
 def fixed_parts(request: Request) -> list[Part]:
@@ -53,13 +55,13 @@ def _measure(part: Message | ToolSpec | OutputSpec) -> Size:
         return Size(said.estimate + part.usage.reasoning_tokens, said.bound + thought + FRAMING_BOUND * len(part.calls))
     images = sum(file.is_image for file in part.files) if isinstance(part, User | ToolResult) else 0
     said = _text_size(part.text)
-    return Size(said.estimate + images * IMAGE, said.bound + images * IMAGE_BOUND)
+    return Size(said.estimate + images * IMAGE, said.bound)
 
 
 def _text_size(text: str) -> Size:
     """No token is shorter than a byte. On average one is 3.5 characters of ASCII, or one character of Japanese."""
     if not text:
         return Size(0, 0)
-    length = len(text) if text.isascii() else len(text.encode(errors="replace"))
+    length = len(text) if text.isascii() else len(valid_text(text).encode())
     wide = (length - len(text)) // 2
     return Size(int((len(text) - wide) / 3.5) + wide + 4, length + FRAMING_BOUND)

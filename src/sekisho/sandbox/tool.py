@@ -5,6 +5,7 @@ goes on from there when the same call is entered again.
 """
 
 import asyncio
+import dataclasses
 import json
 import keyword
 import re
@@ -54,7 +55,8 @@ class CodeTool:
             "describe_inner": lambda visible: describe(language, {_identifier(each): each for each in visible}),
         }
         schema = {"properties": {parameter: {"type": "string"}}, "required": [parameter], "additionalProperties": False}
-        return Tool.from_schema(name=self._name, summary=summary, schema=schema, handler=self._run, **defaults | terms)
+        tool = Tool.from_schema(name=self._name, summary=summary, schema=schema, handler=self._run, **defaults | terms)
+        return dataclasses.replace(tool, _takes_file=self._has_room_for)
 
     async def _run(self, ctx: Context, **arguments: str) -> Execution:
         job = new_job(arguments[self._parameter], None, ())

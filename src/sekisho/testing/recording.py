@@ -1,6 +1,6 @@
 """A recorded run, sorted into what a replay looks up: replies, decisions, and what became of each call."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +35,7 @@ class Exchange:
     keep: int
     request: Request
     outcome: Reply | ModelError
+    lost: int = 0  # Attempts before this one that gave nothing, and were charged all the same.
     refusal: Verdict | None = None  # Of the reply as an answer.
     feedback: str = ""  # With which the reply was sent back.
 
@@ -50,6 +51,7 @@ class Recording:
         self.refusals: dict[str, Verdict] = {}  # By call.
         self.marks: defaultdict[str, list[Entry]] = defaultdict(list)  # By call: what it disabled and read as it ran.
         self.answers: defaultdict[tuple[str, str, str], deque[Decision]] = defaultdict(deque)  # By call, kind and role.
+        self.lost: Counter[str] = Counter()  # By parent: charged attempts that no exchange has followed.
         self._step = 0
         self._keep: dict[str, int] = {}
         effects: list[tuple[int, Entry]] = []
@@ -69,8 +71,12 @@ class Recording:
                 self._keep[scope] = min(self._keep.get(scope, entry.keep), entry.keep)
             case Reply() if entry.usage.requests:
                 self._exchange(scope, entry)
-            case Failed() if entry.too_long or ASIDE in scope:  # The errors that a run goes on from.
-                self._exchange(scope, (ContextLengthError if entry.too_long else ModelError)(entry.error))
+            case Failed(retried=False) if entry.too_long or ASIDE in scope:  # The errors that a run goes on from.
+                error = (ContextLengthError if entry.too_long else ModelError)(entry.error)
+                error.possibly_billed = entry.possibly_billed
+                self._exchange(scope, error)
+            case Failed(possibly_billed=True):
+                self.lost[scope] += 1
             case Revised() if entry.filtered and type(failed := self.ledger.entries[-1]) is Failed:
                 self._exchange(scope, ContentFilterError(failed.error))
             case ToolResult():
@@ -93,7 +99,7 @@ class Recording:
     def _exchange(self, scope: str, outcome: Reply | ModelError) -> None:
         keep, request = self._keep.pop(scope, 0), self.ledger.request(scope)
         request = request.replace(messages=request.messages[keep:])
-        self.exchanges[scope].append(Exchange(self._step, keep, request, outcome))
+        self.exchanges[scope].append(Exchange(self._step, keep, request, outcome, self.lost.pop(scope, 0)))
 
     @property
     def ending(self) -> str:

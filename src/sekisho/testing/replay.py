@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import difflib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -19,7 +20,9 @@ from sekisho.gate.steps import ToolContext
 from sekisho.harness.verify import VerifyCommand
 from sekisho.journal import open_journal
 from sekisho.loop.loop import drive
-from sekisho.models import ContentFilterError, ContextLengthError
+from sekisho.models import ContentFilterError, ContextLengthError, Model, ModelError, Request
+from sekisho.models.billing import after_failure
+from sekisho.models.errors import billed
 from sekisho.run import format1, lifecycle
 from sekisho.run.calls import CallState
 from sekisho.run.ledger import Ledger
@@ -35,6 +38,7 @@ from sekisho.transcript import (
     Called,
     Delta,
     Entry,
+    File,
     Finished,
     Message,
     Pending,
@@ -120,7 +124,22 @@ class _Replayer:
             return Reject(decision.reason)
         return Answer(decision.value) if pending.kind == "input" else Approve(args=decision.args)
 
+    def file_tokens(self, model: Model) -> Callable[[File], int | None]:
+        """Under format 1, no PDF was sent, and a budget reserved the same for an image on every model."""
+        started = self._record.ledger.conversations[""].started
+        return functools.partial(Model.file_tokens, model) if started and started.format == 1 else model.file_tokens
+
+    async def _pay_for_lost_attempts(self, parent: str) -> None:
+        if exchanges := self._record.exchanges[parent]:
+            lost = exchanges[0].lost
+        else:  # They matter only if they used the budget up.
+            endings = (side.finished for side in self._record.ledger.conversations.values())
+            lost = self._record.lost.pop(parent, 0) * any(each and each.cause == "budget" for each in endings)
+        for _ in range(lost):
+            await after_failure(Request(()), billed(ModelError("The attempt was lost.")))
+
     async def reply(self, parent: str) -> Reply:
+        await self._pay_for_lost_attempts(parent)
         if not self._record.exchanges[parent]:
             finished = self._record.ledger.conversations[parent].finished
             if finished and finished.status == "failed" and self._record.result(parent):

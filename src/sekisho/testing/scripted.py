@@ -37,6 +37,7 @@ class ScriptedModel(Model):
         self.name = name
         self.requests: list[Request] = []
         self._lines, self._repeat, self._window, self._usd_per_token = lines, repeat, context_window, usd_per_token
+        self._ended_empty = False
 
     @property
     def context_window(self) -> int | None:
@@ -48,11 +49,13 @@ class ScriptedModel(Model):
     async def respond(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
         number = len(self.requests)
         self.requests.append(request)
-        if number >= len(self._lines) and not (self._repeat and self._lines):
+        asked_again = number == len(self._lines) and self._ended_empty  # An agent asks once more after an empty reply.
+        if number >= len(self._lines) and not ((self._repeat or asked_again) and self._lines):
             raise AssertionError(f"The script has {len(self._lines)} lines, and this is request {number + 1}.")
         scripted = self._lines[min(number, len(self._lines) - 1)]
         line = scripted(request) if callable(scripted) else scripted
         reply = self._metered(_as_reply(await line if inspect.isawaitable(line) else line), request)
+        self._ended_empty = reply.stop == "done" and not (reply.calls or reply.text.strip())
         if on_delta:
             for word in re.findall(r"\s*\S+|\s+", reply.text):
                 on_delta(Delta(word))

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from sekisho.run.ledger import Ledger
 from sekisho.run.run import E
 from sekisho.testing.recording import Exchange, Recording
-from sekisho.transcript import Call, Feedback, Finished, Reply, ToolResult, Verdict
+from sekisho.transcript import Call, Feedback, Finished, Reply, ToolResult, User, Verdict
 
 _OWN_RULES = {"approval", "before_tool", "contract", "disable_tool", "Flow.before_tool", "state", "view"}
 
@@ -22,6 +22,8 @@ class Wording:
 
     def as_recorded(self, entry: E, ledger: Ledger) -> E:
         match entry:
+            case User(parent="") if prompt := self._record.ledger.conversations[""].prompt:
+                return entry.replace(remark=prompt.remark)
             case Reply():
                 self._answer_refusals[entry.parent] = None
             case Verdict(kind="deny" | "terminate", call=None):

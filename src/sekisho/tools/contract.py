@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 from sekisho.errors import DefinitionError
 from sekisho.tools.arguments import Arguments, SchemaArguments, TypedArguments
 from sekisho.tools.signature import Callback, read_callback, read_function
-from sekisho.transcript import Effect, Label, ToolSpec
+from sekisho.transcript import Effect, File, Label, ToolSpec
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -87,6 +87,7 @@ class Tool:
     recoveries: list[Callback] = field(default_factory=list)
     _quarantined: bool = False
     _subagent: Any = None
+    _takes_file: Callable[[File], bool] | None = None  # Whether a file of a prompt is copied to this sandbox.
     _shares_files: bool = False  # It can read what other such tools wrote. Tools that run code always can.
 
     def __post_init__(self) -> None:
