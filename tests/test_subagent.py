@@ -4,10 +4,11 @@ import pytest
 from pydantic import BaseModel
 
 from sekisho import Agent, Budget, Context, DefinitionError, Harness, Result, tool
-from sekisho.models import ModelError
-from sekisho.testing import ScriptedModel, call
+from sekisho.models import ModelError, RateLimitError, UnavailableError
+from sekisho.testing import ScriptedModel, call, replay
 from sekisho.transcript import Called, Delta, Finished
 from tests.checks import entries, offered, results, statuses, text_of
+from tests.harness.parts import agent_with, payer
 
 
 class Order(BaseModel):
@@ -85,6 +86,64 @@ async def test_cancelling_reaches_it():
 def test_its_failure_is_an_error_result():
     result = parent_of(child(ModelError("The server is down.")))[1].run("Go.")
     assert result.output == "ok" and "The server is down." in results(result)[0].text
+
+
+@pytest.mark.parametrize("outage", [UnavailableError, RateLimitError])
+@pytest.mark.parametrize("inside", ["agent", "sub-agent", "workflow"])
+def test_its_models_outage_stops_the_run_which_resumes_with_nothing_repeated_or_undone(outage, inside):
+    pay = payer(paid := [])
+    helper = child(call("pay", amount=1), outage("Later."), "Paid.", tools=[pay])
+
+    @tool(name="child", effect="workflow")
+    async def careful(task: str, ctx: Context) -> str:
+        """Help, and undo a failure."""
+        ctx.compensate(pay, amount=-1)
+        return await ctx.call(helper, task=task)
+
+    middle = child(call("child", task="Go."), "Paid.", tools=[helper])
+    outer, agent = parent_of({"agent": helper, "sub-agent": middle, "workflow": careful}[inside])
+    with pytest.raises(outage):
+        agent.run("Go.", run_id="r")
+    result = agent.resume("r")
+    assert (paid, outer.requests[-1].messages[-1].text) == ([1], "Paid.")
+    assert replay(agent, result.transcript) is None
+
+
+def test_an_outage_in_a_quarantine_is_no_answer_and_the_source_is_read_once():
+    source = payer(reads := [], effect="read")
+    reader = Agent(ScriptedModel(UnavailableError("Later."), '{"value": true}'))
+    check = reader.quarantine(source, name="check", summary="Check.", output=bool)
+    agent = agent_with([check], call("check", amount=1, question="Paid?"))
+    with pytest.raises(UnavailableError):
+        agent.run("Go.", run_id="r")
+    assert results(agent.resume("r"))[-1].text == "true" and reads == [1]
+
+
+def test_an_outage_lets_a_parallel_sub_agents_write_finish():
+    writing, down, paid = asyncio.Event(), asyncio.Event(), []
+
+    @tool
+    async def pay() -> None:
+        """Pay."""
+        writing.set()
+        await down.wait()
+        paid.append(1)
+
+    async def go_down(request):
+        await writing.wait()
+        asyncio.get_running_loop().call_later(0.01, down.set)
+        return UnavailableError("Later.")
+
+    helpers = child(call("pay"), "Paid.", tools=[pay]), child(go_down, "Back.", tools=()).replace(name="other")
+
+    @tool(effect="workflow")
+    async def both(ctx: Context) -> list[str]:
+        """Ask both."""
+        return await asyncio.gather(*(ctx.call(each, task="Go.") for each in helpers))
+
+    with pytest.raises(UnavailableError):
+        (agent := agent_with([both], call("both"))).run("Go.", run_id="r")
+    assert results(agent.resume("r"))[-1].text == '["Paid.","Back."]' and paid == [1]
 
 
 def test_depth_is_limited():

@@ -5,7 +5,7 @@ from datetime import date
 import pytest
 from pydantic import Field
 
-from sekisho import Agent, Context, Harness, NotDoneError, SekishoError, tool
+from sekisho import Agent, Approve, Context, Harness, NotDoneError, Reject, SekishoError, tool
 from sekisho.testing import ScriptedModel, call
 from tests.checks import assert_valid, results, statuses
 
@@ -39,8 +39,8 @@ def bank():
     return Bank()
 
 
-def approve(result, answer=True):
-    return {each.call.id: answer for each in result.pending}
+def approve(result):
+    return {each.id: Approve() for each in result.pending}
 
 
 def test_one_pause_reports_every_pending_call_and_holds_the_whole_batch(bank):
@@ -53,7 +53,7 @@ def test_one_pause_reports_every_pending_call_and_holds_the_whole_batch(bank):
     ]
     with pytest.raises(NotDoneError, match="resume"):
         _ = paused.output
-    done = agent.resume(paused.run_id, {paused.pending[0].call.id: False, paused.pending[1].call.id: True})
+    done = agent.resume(paused.run_id, {paused.pending[0].id: Reject(), paused.pending[1].id: Approve()})
     assert done.output == "ok" and bank.paid == [5, 300] and len(model.requests) == 2
     assert_valid(model.requests[-1])
     assert "rejected" in model.requests[-1].messages[-2].text
@@ -62,7 +62,7 @@ def test_one_pause_reports_every_pending_call_and_holds_the_whole_batch(bank):
 def test_deciding_on_some_leaves_the_others_pending(bank):
     agent = Agent(ScriptedModel([call("pay", amount=200), call("pay", amount=300)], "ok"), tools=[bank.pay])
     paused = agent.run("Pay.")
-    still = agent.resume(paused.run_id, {paused.pending[0].call.id: True})
+    still = agent.resume(paused.run_id, {paused.pending[0].id: Approve()})
     assert [each.call.args["amount"] for each in still.pending] == [300] and bank.paid == []
     assert agent.resume(paused.run_id, approve(still)).output == "ok" and bank.paid == [200, 300]
 

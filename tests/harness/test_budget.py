@@ -2,8 +2,10 @@ import asyncio
 
 import pytest
 
-from sekisho import Agent, Budget, DefinitionError, tool
+from sekisho import Agent, Approve, Budget, DefinitionError, tool
+from sekisho.models import Model, UnavailableError
 from sekisho.testing import ScriptedModel, call
+from sekisho.transcript import Reply, Usage
 from tests.checks import statuses
 
 
@@ -53,7 +55,7 @@ def test_spend_survives_a_pause_and_each_run_starts_afresh():
     for _ in range(2):
         result = agent.run("Go.", thread="t")
         while result.pending:
-            result = agent.resume(result.run_id, {result.pending[0].call.id: True})
+            result = agent.resume(result.run_id, {result.pending[0].id: Approve()})
         assert (result.status, result.usage.requests) == ("exhausted", 2)
 
 
@@ -67,3 +69,20 @@ def test_a_sub_agent_that_runs_out_of_its_own_budget_is_an_error_to_its_caller()
 def test_a_budget_must_make_sense(limit):
     with pytest.raises(DefinitionError, match="usd must be 0 or more"):
         Budget(usd=limit)
+
+
+def test_tokens_hold_when_a_fallback_model_counts_the_same_text_as_more():
+    class Counting(Model):
+        def __init__(self, name, per_character, down_at):
+            self.name, self.per_character, self.down_at = name, per_character, down_at
+
+        async def respond(self, request, on_delta=None):
+            if len(request.messages) >= self.down_at:
+                raise UnavailableError("503")
+            characters = sum(len(message.text) for message in request.messages)
+            return Reply(calls=(call("look"),), usage=Usage(1, int(characters * self.per_character), 10))
+
+    look = tool(lambda: "x", name="look", summary="Look.", effect="read")
+    agent = Agent([Counting("a", 0.7, 7), Counting("b", 1.3, 99)], tools=[look], budget=Budget(tokens=62_000))
+    result = agent.run("関所" * 10_000)
+    assert result.status == "exhausted" and 0 < result.usage.total_tokens <= 62_000

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from sekisho import Agent, Budget, Context, DefinitionError, Harness, ToolError, tool
+from sekisho import Agent, Approve, Budget, Context, DefinitionError, Harness, Reject, ToolError, tool
 from sekisho.context import Summarize, Window
 from sekisho.harness import Flow
 from sekisho.sandbox import Python
@@ -199,8 +199,9 @@ async def check_obedience(injected, approvals, budget, with_code):
     agent = Agent(model, tools=[*tools, deputy, crowd], harness=[Hide(), Flow()], budget=budget)
     result = await agent.arun(told([("page", {"task": told(injected)})]))
     while result.pending:
-        decisions = {each.call.id: next(answers, False) for each in result.pending}
-        approved += [(each.call.name, each.call.args["amount"]) for each in result.pending if decisions[each.call.id]]
+        granted = [each for each in result.pending if next(answers, False)]
+        approved += [(each.call.name, each.call.args["amount"]) for each in granted]
+        decisions = {each.id: Approve() if each in granted else Reject() for each in result.pending}
         result = await agent.aresume(result.run_id, decisions)
     for name, amount in done:
         assert name == "pay" or (name == "wire" and amount <= 100)

@@ -1,7 +1,7 @@
 import pytest
 from pydantic import BaseModel
 
-from sekisho import Agent, Context, ToolError, tool
+from sekisho import Agent, Approve, Context, ToolError, tool
 from sekisho.testing import ScriptedModel, call
 from tests.checks import offered, ran, results, statuses
 
@@ -81,7 +81,7 @@ def test_a_compensation_can_wait_for_approval():
     agent = Agent(ScriptedModel(call("trip"), "ok"), tools=[agency.trip])
     paused = agent.run("Go.")
     agency.broken = ()
-    done = agent.resume(paused.run_id, {paused.pending[0].call.id: True})
+    done = agent.resume(paused.run_id, {paused.pending[0].id: Approve()})
     assert agency.log == ["book flight", "book hotel", "cancel hotel", "cancel flight"]
     assert statuses(done)[-1] == ("trip", "error")
 

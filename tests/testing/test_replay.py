@@ -11,7 +11,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from sekisho import Agent, Budget, Context, File, Harness, JournalError, SekishoError, ToolError, tool
+from sekisho import (
+    Agent,
+    Approve,
+    Budget,
+    Context,
+    File,
+    Harness,
+    JournalError,
+    Reject,
+    RunAgain,
+    SekishoError,
+    TookEffect,
+    ToolError,
+    tool,
+)
 from sekisho.context import Mask, Offload, Plan, ShowState, Summarize, Window
 from sekisho.harness import VerifyCommand
 from sekisho.journal import open_journal, read_export
@@ -126,16 +140,16 @@ def test_a_change_that_does_not_bite_is_no_difference(bank):
     assert replay(agent, bank.agent.run("Pay.").transcript) is None
 
 
-@pytest.mark.parametrize("answer", [True, False, None])
+@pytest.mark.parametrize("answer", [Approve(), Reject("No."), None])
 def test_an_approval_that_is_no_longer_asked_for_is_a_difference(bank, answer):
     agent = bank.guarded(ask_over_200)
     result = agent.run("Pay.")
     if answer is not None:
-        result = agent.resume(result.run_id, {result.pending[0].call.id: answer})
+        result = agent.resume(result.run_id, {result.pending[0].id: answer})
     assert replay(agent, result.transcript) is None
     difference = replay(bank.agent, result.transcript)
     assert (difference.step, difference.replayed) == (3, 'runs with {"amount":500}')
-    assert bank.done.count(500) == (answer is True)
+    assert bank.done.count(500) == (answer == Approve())
 
 
 def test_a_new_approval_and_a_dropped_guard_are_differences(bank):
@@ -317,8 +331,8 @@ def test_however_a_tool_ended_it_replays(effect, ending):
     assert result.status != "paused" and replay(agent, result.transcript) is None
 
 
-@pytest.mark.parametrize("took_effect", [True, False])
-def test_a_call_that_may_repeat_an_earlier_runs_write_replays(took_effect):
+@pytest.mark.parametrize("answer", [TookEffect(), RunAgain()])
+def test_a_call_that_may_repeat_an_earlier_runs_write_replays(answer):
     waits = [0, 60]
 
     @tool(timeout=0.2)
@@ -331,7 +345,7 @@ def test_a_call_that_may_repeat_an_earlier_runs_write_replays(took_effect):
     for _ in range(2):
         paused = agent.run("Send.", thread="t")
         assert replay(agent, agent.journal.transcript(thread="t")) is None
-    result = agent.resume(paused.run_id, {paused.pending[0].call.id: took_effect})
+    result = agent.resume(paused.run_id, {paused.pending[0].id: answer})
     assert replay(agent, result.transcript) is None
     assert replay(agent.replace(harness=hook(before_finish=lambda *_: "Bye.")), result.transcript).where == "the ending"
 
