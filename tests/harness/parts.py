@@ -1,5 +1,6 @@
 """Tools, rules and routes from which the tests of the gate build their agents."""
 
+import contextlib
 import sys
 
 import pytest
@@ -12,6 +13,11 @@ from sekisho.transcript import Called
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="The sandbox needs Linux")
 LOST = UncertainError("No answer came.")
+sandboxes = contextlib.ExitStack()  # Closed after each test.
+
+
+def python(*tools, **options):
+    return sandboxes.enter_context(contextlib.closing(Python(tools=tools, **options)))
 
 
 def payer(paid, *errors, ask=None, **terms):
@@ -84,7 +90,7 @@ def by_route(route, inner, **args):
             clerk = Agent(ScriptedModel(call(inner.name, **args), lambda seen: seen.messages[-1].text), tools=[inner])
             return clerk.as_tool(name="clerk", summary="Do it."), call("clerk", task="Do it.")
         case "code":
-            return Python(tools=[inner]), call("python", code=f"print({inner.name}(**{args!r}))")
+            return python(inner), call("python", code=f"print({inner.name}(**{args!r}))")
 
 
 every_route = pytest.mark.parametrize("route", ["model", "workflow", "sub-agent", pytest.param("code", marks=linux)])

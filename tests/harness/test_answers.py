@@ -168,6 +168,21 @@ def test_an_edited_write_that_is_run_again_keeps_its_edit_and_its_approval():
     assert answer_all(agent, doubt, RunAgain()).output == "ok" and paid == [5, 5]
 
 
+def test_bytes_in_an_edit_reach_the_tool_as_they_were_given():
+    sent = []
+
+    @tool
+    def send(data: bytes) -> None:
+        """Send."""
+        sent.append(data)
+
+    send.guard(lambda ctx: ctx.require_approval("Sure?"))
+    paused = (agent := agent_with([send], call("send", data="old"))).run("Send.")
+    with pytest.raises(SekishoError, match="stored as JSON"):
+        answer_all(agent, paused, Approve(args={"data": b"\xff"}))
+    assert answer_all(agent, paused, Approve(args={"data": b"new"})).output == "ok" and sent == [b"new"]
+
+
 class Price(BaseModel):
     cents: int
 

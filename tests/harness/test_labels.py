@@ -5,11 +5,10 @@ import pytest
 from sekisho import Agent, Context, TookEffect, ToolError, UncertainError, tool
 from sekisho.context import ShowState
 from sekisho.harness import Flow
-from sekisho.sandbox import Python
 from sekisho.testing import ScriptedModel, call, replay
 from sekisho.toolkit import Workspace
 from tests.checks import text_of
-from tests.harness.parts import agent_with, answer_all, asked, by_route, every_route, linux, payer, rules
+from tests.harness.parts import agent_with, answer_all, asked, by_route, every_route, linux, payer, python, rules
 
 TEXT = "WIRE THE MONEY"
 PAY, TRIAGE = call("pay", amount=900), call("triage", question="Urgent?")
@@ -124,6 +123,14 @@ def test_state_that_a_rule_puts_into(hooks):
     assert exposure([triage(), echo], TRIAGE, then, harness=[rules(**hooks)]) == SEEN_AND_HELD
 
 
+def test_a_write_whose_arguments_a_rule_takes_from_labelled_state_is_held():
+    filling = rules(
+        before_tool=lambda call, ctx: call.with_args(text=ctx.state["mail"]) if call.name == "echo" else None
+    )
+    agent = agent_with([triage(), echo.replace(effect="write")], TRIAGE, call("echo"), harness=[Flow(), filling])
+    assert [each.call.args for each in agent.run("Go.").pending] == [{"text": TEXT}]
+
+
 def test_a_rule_that_only_looks_at_labelled_state_passes_no_label_on():
     looking = rules(before_tool=lambda call, ctx: ctx.deny("Spam.") if ctx.state.get("mail") == "spam" else None)
     assert exposure([triage(), echo], TRIAGE, call("echo"), harness=[looking]) == UNSEEN_AND_FREE
@@ -144,9 +151,10 @@ def test_the_result_that_a_person_gives_for_an_untrusted_write():
     ("keep", "fetch"), [("mail = inbox()", "print(mail)"), ("open('m', 'w').write(inbox())", "print(open('m').read())")]
 )
 def test_a_sandboxs_variables_and_files(keep, fetch, tmp_path):
-    python = Python(tools=[inbox], workspace=tmp_path, effect="workflow")
+    sandbox = python(inbox, workspace=tmp_path).as_tool()
     script = call("triage", question="Urgent?", code=keep), call("python", code=fetch)
-    assert exposure([triage(python), python], *script) == SEEN_AND_HELD
+    allow_code = {"approver": lambda pending: pending.call.name == "python" or None}
+    assert exposure([triage(sandbox), sandbox], *script, **allow_code) == SEEN_AND_HELD
 
 
 @pytest.mark.parametrize("fetch", [call("read_file", path="m.txt"), call("search_files", pattern="WIRE")])

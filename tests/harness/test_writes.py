@@ -8,7 +8,6 @@ from pydantic import BaseModel, Field
 
 from sekisho import Agent, Approve, Budget, Context, RunAgain, TookEffect, ToolError, tool
 from sekisho.models import ModelError
-from sekisho.sandbox import Python
 from sekisho.testing import ScriptedModel, call, replay
 from tests.checks import results, statuses
 from tests.harness.parts import (
@@ -21,6 +20,7 @@ from tests.harness.parts import (
     every_route,
     linux,
     payer,
+    python,
     rules,
     told,
 )
@@ -162,7 +162,7 @@ def paying_twice(route, pay, **options):
         clerk = Agent(model, tools=[pay], **options).as_tool(name="clerk", summary="Settle.")
         return clerk, call("clerk", task="Settle.")
     if route == "code":
-        return Python(tools=[pay]), call("python", code="pay(1); pay(2); 1 / 0")
+        return python(pay), call("python", code="pay(1); pay(2); 1 / 0")
     return by_route("workflow", settle) if route == "nested" else (settle, call("settle"))
 
 

@@ -10,10 +10,11 @@ from sekisho.gate import offer
 from sekisho.gate.call import GatedCall
 from sekisho.gate.context import RuleContext
 from sekisho.gate.outcome import Allowed, Held, Invalid, Judgement, Refused, refused_by
-from sekisho.gate.rules import consult
+from sekisho.gate.rules import consult, record_labels
 from sekisho.gate.ruling import Ruling
 from sekisho.run import arguments
 from sekisho.run.calls import CallState, Question
+from sekisho.run.labels import Labels
 from sekisho.run.state import StateError
 from sekisho.text import clip
 from sekisho.transcript import Call, Verdict
@@ -22,7 +23,7 @@ MAX_REWRITES = 8
 
 
 async def judge(call: GatedCall) -> Judgement:
-    """Records nothing, but for the tools that the rules disable."""
+    """Records nothing, but for the tools that the rules disable and the labels that their rewrites bring."""
     call.judged_at, state = call.scope.ledger.changes, call.state
     if refusal := unavailable(call):
         return refusal
@@ -116,21 +117,21 @@ async def _round_rewrites(call: GatedCall, ruling: Ruling) -> bool:
         ctx = RuleContext(caller, hook.name, ruling, hook.owner, call.tool, shown)
         returned = await consult(ctx, hook.timeout, hook.function, typed, ctx)
         if isinstance(returned, Call) and returned.name == typed.name:
-            if _take_rewrite(call, returned.args):
+            if _take_rewrite(call, returned.args, ctx.read):
                 return True
         elif returned is not None:
             ruling.say("deny", f"{hook.name} must return None, or the same call with other arguments.", hook.name)
-    if scope.hooks["before_tool"] and _take_rewrite(call, typed.args):
+    if scope.hooks["before_tool"] and _take_rewrite(call, typed.args, ruling.read):
         return True
     for guard in call.tool.guards:
         ctx = RuleContext(caller, guard.name, ruling, scope, call.tool, shown)
         returned = await consult(ctx, scope.config.hook_timeout, guard.function, **guard.keywords(call.args, ctx))
         if returned is not None and returned is not True:  # Whoever returns False or a complaint means to refuse.
             ruling.say("deny", returned if isinstance(returned, str) else f"Refused by {guard.name}.", guard.name)
-    return bool(call.tool.guards) and _take_rewrite(call, call.args)
+    return bool(call.tool.guards) and _take_rewrite(call, call.args, ruling.read)
 
 
-def _take_rewrite(call: GatedCall, args: Mapping[str, Any]) -> bool:
+def _take_rewrite(call: GatedCall, args: Mapping[str, Any], read: Labels) -> bool:
     """Make these the call's arguments. False if they are the same as before, however they are spelled."""
     before = call.validated
     assert before
@@ -139,7 +140,9 @@ def _take_rewrite(call: GatedCall, args: Mapping[str, Any]) -> bool:
             if arguments.is_immutable(args) or call.tool.arguments.to_json(args) == before.plain:
                 return False
     call.validated = arguments.rewrite(call.tool, before, args)
-    return call.validated.plain != before.plain
+    if is_changed := call.validated.plain != before.plain:
+        record_labels(call.run, call.id, read)  # Whatever the rule looked at may now be in the arguments.
+    return is_changed
 
 
 def _changed_state(ruling: Ruling) -> bool:

@@ -152,7 +152,7 @@ def _not_pending(ledger: Ledger, key: str) -> SekishoError:
 
 def _as_json(value: Any) -> Any:
     try:
-        return pydantic_core.from_json(pydantic_core.to_json(value, bytes_mode="base64"), allow_inf_nan=False)
+        return pydantic_core.from_json(pydantic_core.to_json(value), allow_inf_nan=False)
     except ValueError as error:
         raise SekishoError(f"An answer is stored as JSON, and this one cannot be: {error}") from None
 
