@@ -4,15 +4,16 @@ import contextlib
 
 from pydantic_core import to_json
 
-from sekisho import Pending
+from sekisho import Approve, Pending, Reject
 
 from . import airline_agent
 from .sample import sample
 
 
-def confirm(pending: Pending) -> bool:
+def confirm(pending: Pending) -> Approve | Reject:
     print(f"{pending.call.name} {to_json(pending.call.args, indent=2).decode()}")
-    return input("Go ahead? [y/N] ").strip().lower() in ("y", "yes")
+    said = input("Go ahead? Say yes, or why not: ").strip()
+    return Approve(by="customer") if said.lower() in ("y", "yes") else Reject(said, by="customer")
 
 
 def main() -> None:

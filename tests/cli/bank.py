@@ -42,6 +42,28 @@ def statements(names: list[str]) -> Content:
     return Content("Here they are.", tuple(File(name, name.encode()) for name in names))
 
 
+@tool(effect="workflow")
+async def split(total: int, ctx: Context) -> str:
+    """Split a bill.
+
+    Args:
+        total: In yen.
+    """
+    people, code = ctx.ask("Among how many?", int), ctx.ask("Which cost code?", str)
+    return await ctx.call(pay, to=code, amount=total // people)
+
+
+class TwoSignatures(Harness):
+    def before_tool(self, call, ctx):
+        for role in ("clerk", "manager"):
+            ctx.require_approval(f"The {role} must sign.", role=role)
+
+
+class Rate(Harness):
+    def before_tool(self, call, ctx):
+        ctx.require_approval(f"The rate is {os.environ['BANK_RATE']}.")
+
+
 class Frozen(Harness):
     def before_tool(self, call, ctx):
         ctx.deny("The account is frozen.")
@@ -49,6 +71,9 @@ class Frozen(Harness):
 
 agent = Agent("chat:scripted", name="bank", instructions="You keep the books.", tools=[pay, statements])
 frozen = agent.replace(harness=[Frozen()])
+signed = agent.replace(harness=[TwoSignatures()])
+rated = agent.replace(harness=[Rate()])
+asking = agent.replace(tools=[split, pay])
 thrifty = agent.replace(budget=Budget(steps=1))
 analyst = agent.replace(tools=[Python()])
 typed = agent.replace(output=dict[str, int])

@@ -6,7 +6,7 @@ from sekisho.testing import call
 from tests.cli.samples import BANK, HOSTILE, SPELLED
 
 STYLE = re.compile(r"\x1b\[[\d;]*m")
-ASKED = "Run it? [y]es, [n]o, [l]ater:"
+ASKED = "Run it? [y]es, [n]o, [s]ay why not, [e]dit, [l]ater:"
 
 
 def test_markdown_is_drawn_while_it_streams_and_stands_once_at_the_end(terminal, server):

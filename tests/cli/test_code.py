@@ -51,8 +51,8 @@ def test_always_covers_one_tool_and_never_a_git_hook(terminal, server):
     code = terminal("code", "Write.", width=120)
     for question, answer in [
         ("[a]lways for write_file, [l]ater:", "a"),
-        ("+x\n  Run it? [y]es, [n]o, [l]ater:", "n"),
-        (f"  │ touch ran # {SPELLED}\n  Run it? [y]es, [n]o, [a]lways for shell", "n"),
+        ("+x\n  Run it? [y]es, [n]o, [s]ay why not, [e]dit, [l]ater:", "n"),
+        (f"  │ touch ran # {SPELLED}\n  Run it? [y]es, [n]o, [s]ay why not, [e]dit, [a]lways for shell", "n"),
     ]:
         code.sees(question)
         code.enter(answer)

@@ -6,6 +6,7 @@ from benchmarks import airline as benchmark
 from examples.airline import __main__ as conversation
 from examples.airline import airline_agent
 from examples.airline.sample import AIKO, KEN, NOW, REN, sample
+from sekisho import Approve, Reject
 from sekisho.testing import ScriptedModel, audit, call, lint
 from sekisho.transcript import ToolResult, Verdict
 
@@ -59,7 +60,7 @@ def compensate(user, amount):
 
 def serve(db, *calls, prompt=BOTH):
     """The results of these calls, for a customer who says yes to everything, and the rules that denied any."""
-    agent = airline_agent(db, ScriptedModel(*calls, "Done.")).replace(approver=lambda pending: True)
+    agent = airline_agent(db, ScriptedModel(*calls, "Done.")).replace(approver=lambda pending: Approve())
     entries = agent.run(prompt).transcript
     rules = [rule for each in entries if isinstance(each, Verdict) and each.kind == "deny" for rule in each.by]
     return [each for each in entries if isinstance(each, ToolResult)], rules
@@ -155,7 +156,7 @@ def test_a_lawful_write_waits_for_the_customers_yes(db, yes, status):
     agent = airline_agent(db, ScriptedModel(cancel("FRESH1"), "Done."))
     paused = agent.run("私はaiko_mori_1です。")
     assert (paused.status, db) == ("paused", sample())
-    agent.resume(paused.run_id, {paused.pending[0].call.id: yes})
+    agent.resume(paused.run_id, {paused.pending[0].id: Approve() if yes else Reject()})
     assert db.reservation("FRESH1").status == status
 
 

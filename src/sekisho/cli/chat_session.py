@@ -17,6 +17,7 @@ from sekisho.cli.driver import RunDriver, new_name
 from sekisho.cli.failure import Exit, UsageError, explain
 from sekisho.cli.live import LiveView
 from sekisho.cli.outcome import explain_ending
+from sekisho.cli.questions import Questions
 from sekisho.cli.request import show_tokens
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_text, counted, one_line, spend
@@ -131,8 +132,10 @@ class ChatSession:
     def _conclude(self, result: Result[Any]) -> Exit:
         if result.status == "done" and not self._was_said(result):
             self._replies.line(as_text(result.output))
-        if result.pending and self._driver.reviewer.is_interactive:
+        if result.status == "paused" and self._driver.reviewer.is_interactive:
             self._remark("Left undecided. /resume asks again; a new prompt drops it.")
+        elif result.status == "done" and result.pending and self._driver.reviewer.is_interactive:
+            self._remark(f"{counted(len(result.pending), 'question')} left open. /resume asks.")
         else:
             explain_ending(result, self._driver)
         turn, total = spend(result.usage), spend(sum((run.usage for run in self._runs()), Usage()))
@@ -191,9 +194,11 @@ class ChatSession:
 
     def do_resume(self) -> Exit:
         """go on with a turn that was stopped, failed or left undecided"""
-        if not (runs := self._runs()) or runs[0].status in ("done", "terminated", "exhausted"):
+        runs = self._runs()
+        is_over = runs and runs[0].status in ("done", "terminated", "exhausted")
+        if not runs or (is_over and not Questions(self._agent.journal.transcript(thread=self._thread)).open):
             raise UsageError("There is no turn to go on with.")
-        return self._conclude(self._driver.resume(self._agent, runs[0].run_id, {}))
+        return self._conclude(self._driver.resume(self._agent, self._spec, runs[0].run_id, {}))
 
     def do_new(self) -> None:
         """begin another conversation"""

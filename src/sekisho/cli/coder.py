@@ -13,7 +13,6 @@ INSTRUCTIONS = (
     "You are a careful programmer, working in the user's project. Understand the code before you change it, keep to "
     "its conventions, and make the smallest change that does the job. End by saying what you did and what you checked."
 )
-ROUTINE = "It can change your files."
 
 
 class AskFirst(Harness):
@@ -28,7 +27,7 @@ class AskFirst(Harness):
                 self.workspace.diff(call)
             except ToolError as error:
                 ctx.deny(str(error))
-            ctx.require_approval(ROUTINE)
+            ctx.require_approval("It can change your files.")
 
 
 def coder(model: str | Model, folder: str = ".", *, verify: str = "", ask: bool = True, **grants: Any) -> Agent:

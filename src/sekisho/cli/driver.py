@@ -4,16 +4,20 @@ import asyncio
 import contextlib
 import secrets
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from sekisho import Agent, File, Pending, Result
+from sekisho import Agent, Answer, Approve, File, Reject, Result, SekishoError, TookEffect
 from sekisho.cli import outputs
 from sekisho.cli.agent_spec import AgentSpec
+from sekisho.cli.answers import AnyAnswer, login_name
+from sekisho.cli.failure import UsageError
 from sekisho.cli.live import LiveView
+from sekisho.cli.questions import Question, Questions
 from sekisho.cli.review import Reviewer
 from sekisho.cli.screen import Screen
+from sekisho.cli.text import one_line
 from sekisho.models import Local
 from sekisho.transcript import Delta, Entry, Resumed, Started, ToolResult
 
@@ -24,11 +28,13 @@ class RunDriver:
     The files that a run's tools return are saved in `out` however it ends.
     """
 
-    def __init__(self, spec: AgentSpec, screen: Screen, view: LiveView | None, out: Path | None) -> None:
-        self.screen, self.reviewer = screen, reviewer_for(spec, screen)
+    def __init__(self, spec: AgentSpec, screen: Screen, view: LiveView | None, out: Path | None, by: str = "") -> None:
+        self.screen, self.reviewer = screen, reviewer_for(spec, screen, by or login_name())
         self.saved: list[Path] = []
         self.run_id = ""  # Of the latest run that began.
         self._view, self._out = view, out
+        self._spec: AgentSpec | None = None  # To save for a run that an answer begins.
+        self._events_seen = 0
         self._files: list[File] = []
         self._loop = asyncio.Runner()
 
@@ -42,27 +48,54 @@ class RunDriver:
         run_id = new_name()
         if agent.journal.durable:
             spec.save(run_id)
-        return self._drive(agent, run_id, agent.stream(prompt, run_id=run_id, **options))
+        with self._driving(agent, spec):
+            result = self._loop.run(self._follow(run_id, agent.stream(prompt, run_id=run_id, **options)))
+            return self._ask_until_settled(agent, result)
 
-    def resume(self, agent: Agent, run_id: str, decisions: Mapping[str, bool]) -> Result[Any]:
-        return self._drive(agent, run_id, agent.stream_resume(run_id, decisions))
+    def resume(self, agent: Agent, spec: AgentSpec, run_id: str, answers: Mapping[str, AnyAnswer]) -> Result[Any]:
+        """Given no answers, it also asks the questions that a finished run left open."""
+        if self._view:
+            self._view.progress.catch_up(agent.journal.transcript(run_id))
+        with self._driving(agent, spec):
+            return self._ask_until_settled(agent, self._resume(agent, run_id, answers), deferred_too=not answers)
 
-    def _drive(self, agent: Agent, run_id: str, events: AsyncIterator[Entry | Delta | Result[Any]]) -> Result[Any]:
+    @contextlib.contextmanager
+    def _driving(self, agent: Agent, spec: AgentSpec) -> Iterator[None]:
         if self._view:
             self._view.model_is_embedded = isinstance(agent.model, Local)
             # A model's first use draws the progress of its download.
             self._view.is_suspended = self._view.model_is_embedded and agent.model.context_window is None
+        self._spec = spec if agent.journal.durable else None
         try:
-            result = self._loop.run(self._follow(run_id, events))
-            while result.pending and self.reviewer.is_interactive and (decisions := self._decide(result.pending)):
-                undecided = len(decisions) < len(result.pending)
-                result = self._loop.run(self._follow(run_id, agent.stream_resume(run_id, decisions)))
-                if undecided:
-                    break
-            return result
+            yield
         finally:
             files, self._files = self._files, []
             self.saved = outputs.save(files, self._out, self.screen) if self._out else []
+
+    def _ask_until_settled(self, agent: Agent, result: Result[Any], *, deferred_too: bool = False) -> Result[Any]:
+        answers: dict[str, AnyAnswer] = {}
+        goes_on = self.reviewer.is_interactive
+        while goes_on:
+            goes_on = self._ask([each for each in pending_in(result) if deferred_too or not each.is_deferred], answers)
+            if not answers:
+                break
+            try:
+                result, answers, deferred_too = self._resume(agent, result.run_id, answers), {}, False
+            except UsageError as error:  # None was taken, so those that may be at fault are asked for again.
+                if not any(map(_carries_value, answers.values())):
+                    raise
+                self.screen.line((one_line(str(error)), "red"))
+                answers, goes_on = {key: each for key, each in answers.items() if not _carries_value(each)}, True
+        return result
+
+    def _resume(self, agent: Agent, run_id: str, answers: Mapping[str, AnyAnswer]) -> Result[Any]:
+        seen = self._events_seen
+        try:
+            return self._loop.run(self._follow(run_id, agent.stream_resume(run_id, answers)))
+        except SekishoError as error:
+            if answers and type(error) is SekishoError and self._events_seen == seen:
+                raise UsageError(str(error)) from None
+            raise
 
     async def _follow(self, run_id: str, events: AsyncIterator[Entry | Delta | Result[Any]]) -> Result[Any]:
         # Stdout is for the answer, whatever the agent's own tools print.
@@ -70,8 +103,9 @@ class RunDriver:
             try:
                 async with contextlib.aclosing(events):  # type: ignore[type-var]
                     while not isinstance(event := await anext(events), Result):
-                        if isinstance(event, Started | Resumed):
-                            self.run_id = run_id
+                        self._events_seen += 1
+                        if isinstance(event, Started | Resumed) and not event.parent:
+                            self._note_start(run_id, event)
                         elif isinstance(event, ToolResult):
                             self._files += event.files
                         if self._view:
@@ -81,19 +115,38 @@ class RunDriver:
                 if self._view:
                     self._view.stop()
 
-    def _decide(self, waiting: Sequence[Pending]) -> dict[str, bool]:
-        """The decisions up to the first call that is left for later."""
-        decisions = {}
-        for pending in waiting:
-            if self.reviewer.is_always_allowed(pending):
-                decisions[pending.call.id] = True
-            elif (answer := self.reviewer.ask(pending)) is None:
-                break
-            else:
-                decisions[pending.call.id] = answer
+    def _note_start(self, run_id: str, entry: Started | Resumed) -> None:
+        """The answer to a question that was left open begins a new run."""
+        self.run_id = entry.run_id if isinstance(entry, Started) else run_id
+        if self._spec and self.run_id != run_id:
+            self._spec.save(self.run_id)
+
+    def _ask(self, questions: Sequence[Question], answers: dict[str, AnyAnswer]) -> bool:
+        """Add to the answers. False if the person stops at a question, to leave it for later."""
+        overtaken: set[str] = set()  # Calls that were rejected or changed, so their other roles are not asked now.
+        for question in questions:
+            if question.call.id in overtaken:
+                continue
+            if not (answer := answers.get(question.id) or self.reviewer.standing_answer(question)):
+                if not (answer := self.reviewer.ask(question)):
+                    return False
                 if self._view:
-                    self._view.progress.reviewed.add(pending.call.id)
-        return decisions
+                    self._view.progress.reviewed.add(question.call.id)
+            answers[question.id] = answer
+            if isinstance(answer, Reject) or _carries_value(answer):
+                overtaken.add(question.call.id)
+        return True
+
+
+def _carries_value(answer: AnyAnswer) -> bool:
+    match answer:
+        case Approve(args=value) | TookEffect(value):
+            return value is not None
+    return isinstance(answer, Answer)
+
+
+def pending_in(result: Result[Any]) -> list[Question]:
+    return Questions(result.transcript).open if result.pending else []
 
 
 def new_name() -> str:
@@ -101,10 +154,10 @@ def new_name() -> str:
     return secrets.token_hex(6)
 
 
-def reviewer_for(spec: AgentSpec | None, screen: Screen) -> Reviewer:
+def reviewer_for(spec: AgentSpec | None, screen: Screen, by: str = "") -> Reviewer:
     if spec is None or spec.coder is None or not Path(spec.folder).is_dir():
-        return Reviewer(screen)
-    from sekisho.cli.coder import ROUTINE
+        return Reviewer(screen, by)
+    from sekisho.cli.coder import AskFirst
     from sekisho.toolkit import Workspace
 
-    return Reviewer(screen, Workspace(spec.folder).diff, ROUTINE)
+    return Reviewer(screen, by, Workspace(spec.folder).diff, AskFirst.before_tool.__qualname__)

@@ -11,9 +11,10 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.input.typeahead import clear_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout.processors import TabsProcessor
-from prompt_toolkit.output import create_output
+from prompt_toolkit.output import Output, create_output
 
 from sekisho.cli import places
 
@@ -35,8 +36,29 @@ def _next_line() -> str:
     return line.decode("utf-8-sig", "replace")
 
 
-def _editor(commands: Mapping[str, str]) -> Callable[[], str]:
+def edit(label: str, text: str = "") -> str | None:
+    """Text as the user leaves it, or None after Ctrl-C or Ctrl-D. It is kept out of the history."""
+    session: PromptSession[str] = PromptSession(
+        label,
+        multiline=True,
+        prompt_continuation="  ",
+        key_bindings=_keys(),
+        enable_open_in_editor=True,
+        output=_output(),
+    )
+    clear_typeahead(session.app.input)
+    try:
+        return session.prompt(default=text)
+    except (KeyboardInterrupt, EOFError):
+        return None
+
+
+def _output() -> Output:
     os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")  # A terminal that does not answer would stall each prompt.
+    return create_output(always_prefer_tty=True)
+
+
+def _editor(commands: Mapping[str, str]) -> Callable[[], str]:
     session: PromptSession[str] = PromptSession(
         [("" if os.environ.get("NO_COLOR") else "ansigreen bold", "> ")],
         multiline=True,
@@ -48,7 +70,7 @@ def _editor(commands: Mapping[str, str]) -> Callable[[], str]:
         input_processors=[TabsProcessor(char1=" ", char2=" ")],
         enable_open_in_editor=True,
         enable_suspend=True,
-        output=create_output(always_prefer_tty=True),
+        output=_output(),
     )
 
     def read() -> str:

@@ -13,7 +13,7 @@ from sekisho.cli.markdown import Prose, split_settled
 from sekisho.cli.progress import ProgressPrinter
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import one_line, spend, visible
-from sekisho.transcript import Called, Delta, Entry, Reply, Requested, ToolResult
+from sekisho.transcript import Called, Delta, Disabled, Entry, Labelled, Reply, Requested, ToolResult
 
 MAX_DRAFT_CHARS = 8000  # More than a screen holds.
 
@@ -69,6 +69,8 @@ class LiveView:
                 self._running[entry.call.id] = entry.call.name
             case ToolResult():
                 self._running.pop(entry.call_id, None)
+            case Labelled() | Disabled():  # These come in the middle of a tool's work.
+                pass
             case _:
                 return ""
         return f"Running {one_line(', '.join(self._running.values()), 60)}" if self._running else ""

@@ -5,10 +5,11 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 
-from sekisho import Agent, Pending
+from sekisho import Agent
 from sekisho.cli import interpreter, options, places
 from sekisho.cli.agent_spec import AgentSpec, journal_at
 from sekisho.cli.failure import UsageError
+from sekisho.cli.questions import Question, Questions
 from sekisho.journal import Journal, RunInfo, open_journal
 from sekisho.transcript import Entry, Finished
 
@@ -69,9 +70,14 @@ class RecordedRun:
         last = self.transcript[-1]
         return last if isinstance(last, Finished) and not last.parent else None
 
+    @cached_property
+    def questions(self) -> Questions:
+        """Those of the whole thread, since a later run may have taken the answer to one."""
+        return Questions(self.journal.transcript(thread=self.info.thread))
+
     @property
-    def pending(self) -> Sequence[Pending]:
-        return self.ending.pending if self.ending else ()
+    def pending(self) -> Sequence[Question]:
+        return [each for each in self.questions.open if each.position < len(self.transcript)]
 
     @property
     def agent(self) -> Agent:

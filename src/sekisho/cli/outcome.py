@@ -9,24 +9,26 @@ from typing import Any
 
 import msgspec
 
-from sekisho import Call, Pending, Result, Usage
+from sekisho import Call, Result, Usage
 from sekisho.cli.agent_spec import AgentSpec
-from sekisho.cli.driver import RunDriver
+from sekisho.cli.answers import FLAGS
+from sekisho.cli.driver import RunDriver, pending_in
 from sekisho.cli.failure import Exit
 from sekisho.cli.live import LiveView
+from sekisho.cli.questions import Question, Questions
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_json, as_text, one_line, spend
 from sekisho.cli.thread import start_of_last_run
 from sekisho.transcript import Called, Entry, Reply, ToolResult, Verdict
 
-FLAGS = {"approval": ("--approve", "--reject"), "uncertain": ("--took-effect", "--run-again")}
+_NO_RESULT = {"result": None, "cause": "", "remark": ""}
 
 
 def run_and_report(
-    args: argparse.Namespace, spec: AgentSpec, out: Path | None, run: Callable[[RunDriver], Result[Any]]
+    args: argparse.Namespace, spec: AgentSpec, out: Path | None, run: Callable[[RunDriver], Result[Any]], by: str = ""
 ) -> int:
     steps = Screen(sys.stderr)
-    with RunDriver(spec, steps, None if args.quiet else LiveView(steps), out) as driver:
+    with RunDriver(spec, steps, None if args.quiet else LiveView(steps), out, by) as driver:
         try:
             result = run(driver)
         except (Exception, KeyboardInterrupt) as error:
@@ -47,15 +49,18 @@ def run_and_report(
 def explain_ending(result: Result[Any], driver: RunDriver) -> None:
     if result.status in ("terminated", "exhausted"):
         driver.screen.line((f"{result.status.capitalize()}: {one_line(result.reason, 1000)}", "red"))
-    for pending in result.pending:
-        if not driver.reviewer.is_interactive:  # Else it is on the screen already.
-            driver.reviewer.show(pending)
-        show_remedies(result.run_id, pending, driver.screen)
+    for question in pending_in(result):
+        if question.is_deferred or not driver.reviewer.is_interactive:  # Else it is on the screen already.
+            driver.reviewer.show(question)
+        show_remedies(result.run_id, question, driver.screen)
 
 
-def show_remedies(run_id: str, pending: Pending, screen: Screen) -> None:
-    for lead, flag in zip(("Either:", "or:    "), FLAGS[pending.kind], strict=True):
-        screen.line((f"  {lead} ", "dim"), shlex.join(["sekisho", "resume", run_id, flag, one_line(pending.call.id)]))
+def show_remedies(run_id: str, question: Question, screen: Screen) -> None:
+    for lead, flag in zip(("Either:", "or:    "), FLAGS[question.verdict.kind], strict=True):
+        value = ["VALUE"] if flag == "--answer" else []
+        screen.line(
+            (f"  {lead} ", "dim"), shlex.join(["sekisho", "resume", run_id, flag, one_line(question.id), *value])
+        )
 
 
 def summary(result: Result[Any]) -> dict[str, Any]:
@@ -67,7 +72,7 @@ def summary(result: Result[Any]) -> dict[str, Any]:
         "output": result.output if result.status == "done" else None,
         "usage": usage_of(result.usage),
         "calls": calls_of(result.transcript),
-        "pending": pending_of(result.pending),
+        "pending": pending_of(pending_in(result)),
     }
 
 
@@ -75,8 +80,19 @@ def usage_of(usage: Usage) -> dict[str, Any]:
     return msgspec.structs.asdict(usage) | {"total_tokens": usage.total_tokens}
 
 
-def pending_of(waiting: Sequence[Pending]) -> list[dict[str, Any]]:
-    return [_named(each.call) | {"kind": each.kind, "reason": each.reason} for each in waiting]
+def pending_of(questions: Sequence[Question]) -> list[dict[str, Any]]:
+    return [_named(each.call) | _asked(each) for each in questions]
+
+
+def _asked(question: Question) -> dict[str, Any]:
+    fields = ("kind", "reason", "role", "schema", "expires")
+    return {"question_id": question.id} | {name: getattr(question.verdict, name) for name in fields}
+
+
+def _asked_and_answered(question: Question) -> dict[str, Any]:
+    fields, decision = ("by", "reason", "args", "value"), question.decision
+    answer = decision and {name: getattr(decision, name) for name in fields}
+    return _asked(question) | {"outcome": question.outcome, "answer": answer}
 
 
 def calls_of(transcript: Sequence[Entry]) -> list[dict[str, Any]]:
@@ -86,11 +102,13 @@ def calls_of(transcript: Sequence[Entry]) -> list[dict[str, Any]]:
         match entry:
             case Reply() | Called() | Verdict(call=Call()):
                 for call in entry.calls if isinstance(entry, Reply) else filter(None, [entry.call]):
-                    calls[call.id] = _named(call) | {"parent": entry.parent, "status": "pending", "result": None}
+                    calls[call.id] = _named(call) | {"parent": entry.parent, "status": "pending", **_NO_RESULT}
             case ToolResult():
                 unknown = _named(Call(entry.call_id, entry.name)) | {"parent": entry.parent}
-                calls.setdefault(entry.call_id, unknown).update(status=entry.status, result=entry.text)
-    return list(calls.values())
+                ended = {"status": entry.status, "result": entry.text, "cause": entry.cause, "remark": entry.remark}
+                calls.setdefault(entry.call_id, unknown).update(ended)
+    asked = Questions(transcript).by_call
+    return [call | {"questions": list(map(_asked_and_answered, asked[key]))} for key, call in calls.items()]
 
 
 def _named(call: Call) -> dict[str, Any]:

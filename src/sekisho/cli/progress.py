@@ -4,72 +4,90 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sekisho import Call
+from sekisho import transcript as t
+from sekisho.cli.questions import Question, Questions
 from sekisho.cli.screen import Screen, Span
 from sekisho.cli.text import as_json, clip, counted, one_line
-from sekisho.transcript import Called, Decision, Entry, Failed, Feedback, Reply, Summary, ToolResult, Verdict
 
 MAX_INLINE_CHARS, MAX_LINE_CHARS = 80, 400
 ARGUMENT_LINES, RESULT_LINES = 40, 8
 SOURCE_ARGUMENTS = ("code", "command")
 STATUS_STYLES = {"ok": "dim", "error": "red", "denied": "red"}
-DECISIONS = {  # By whether the call was uncertain, and the answer.
-    (False, True): "was approved",
-    (False, False): "was rejected",
-    (True, True): "is said to have taken effect",
-    (True, False): "is said not to have taken effect",
-}
 DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
 class ProgressPrinter:
     """Prints calls, results and refusals, indented by how deep they are. Unless `whole`, long ones are shortened.
 
-    An answer is left for the caller to print, unless it is sent back. `decisions` are shown only on request, since
-    whoever watches a run has just made them.
+    An answer is left for the caller to print, unless it is sent back. Decisions and labels are shown only if it
+    `reads_back` a recorded run, since whoever watches a run has just made the decisions.
     """
 
-    def __init__(self, screen: Screen, *, whole: bool = False, decisions: bool = False) -> None:
-        self.screen, self._whole, self._decisions = screen, whole, decisions
+    def __init__(self, screen: Screen, *, whole: bool = False, reads_back: bool = False) -> None:
+        self.screen, self._whole, self._reads_back = screen, whole, reads_back
+        self._questions = Questions()
         self.reviewed: set[str] = set()  # Calls that a person has just been shown in full.
         self._depths = {"": -1}
         self._unshown: dict[str, Call] = {}
-        self._verdicts: dict[str, Verdict] = {}
+        self._refusals: dict[str, t.Verdict] = {}
+        self._edited: dict[str, set[str]] = {}  # The arguments that a person changed, by call.
         self._latest = ""  # The call that the last lines were about.
         self._answer = ""
 
-    def indent_of(self, entry: Entry) -> str:
+    def catch_up(self, earlier: Sequence[t.Entry]) -> None:
+        """Learn what has been asked in entries that are not to be shown."""
+        self._questions = Questions(earlier)
+        self._unshown = {question.call.id: question.call for question in self._questions.open} | self._unshown
+
+    def indent_of(self, entry: t.Entry) -> str:
         return "  " * (self._depths.get(entry.parent.partition("#")[0], 0) + 1)
 
-    def show(self, entry: Entry) -> None:
-        indent = self.indent_of(entry)
+    def show(self, entry: t.Entry) -> None:
+        indent, question = self.indent_of(entry), self._questions.add(entry)
         match entry:
-            case Reply():
+            case t.Reply():
                 self._unshown |= {call.id: call for call in entry.calls}
                 self._answer = "" if entry.calls else entry.text
                 if entry.calls:
                     self.block(entry.text, indent)
-            case Called(call=call):
+            case t.Called(call=call):
                 self._call(call, indent)
-            case Verdict(call=Call() as call):
+            case t.Verdict(call=Call() as call):
                 self._unshown.setdefault(call.id, call)
-                self._verdicts[call.id] = entry
-            case Decision() if self._decisions:
-                self._decision(entry, indent)
-            case ToolResult():
+                if not question:
+                    self._refusals[call.id] = entry
+            case t.Decision():
+                self._edited.setdefault(entry.call_id, set()).update(entry.args)
+                if question and self._reads_back:
+                    self._closed(question, indent)
+            case t.Withdrawn() if question:
+                self._closed(question, indent)
+            case t.ToolResult():
                 self._result(entry, indent)
-            case Feedback():
+            case t.Feedback():
                 self.block(self._answer, indent)
                 self._marked(self._shortened(entry.text, 2 * RESULT_LINES, "yellow"), indent, "↩ ")
-            case Failed() if entry.too_long:  # Any other failure ends the run or the call, which then reports it.
+            case t.Failed() if entry.too_long:  # Any other failure ends the run or the call, which then reports it.
                 self.screen.line(indent, ("The request was too long for the model.", "yellow"))
-            case Summary():
-                self.screen.line(indent, ("Earlier messages were summarised.", "dim"))
+            case _ if note := self._note(entry):
+                self.screen.line(indent, (one_line(note), "dim"))
+
+    def _note(self, entry: t.Entry) -> str:
+        match entry:
+            case t.Summary():
+                return "Earlier messages were summarised."
+            case t.Labelled() if self._reads_back:
+                return f"Read {' and '.join(entry.labels)} content."
+            case t.Prepared() if entry.disabled and self._whole:
+                return f"Hidden for this step: {', '.join(entry.disabled)}."
+        return ""
 
     def _call(self, call: Call, indent: str) -> None:
         asked = self._unshown.pop(call.id, call)
         self._depths[call.id], self._latest = len(indent) // 2, call.id
         if not self._whole:  # Defaults are left out, and so is what an edit's result shows better, as a diff.
             telling = asked.args.keys() - ({"old", "new"} if call.name == "edit_file" else set())
+            telling |= self._edited.get(call.id, set())
             call = call.replace(args={name: value for name, value in call.args.items() if name in telling})
         inline, blocks = arguments_of(call)
         inline = inline if self._whole else clip(inline, MAX_LINE_CHARS)
@@ -79,25 +97,30 @@ class ProgressPrinter:
                 self.screen.line((f"{indent}  {one_line(name, 80)}:", "dim"))
             self.block(text, f"{indent}  │ ")
 
-    def _decision(self, decision: Decision, indent: str) -> None:
-        if (held := self._verdicts.get(decision.call_id)) and held.call:
-            said = f"◆ {held.call.name} {DECISIONS[held.kind == 'uncertain', decision.answer]}. {held.reason}"
-            self.screen.line(indent, (one_line(said, MAX_LINE_CHARS), "yellow"))
+    def _closed(self, question: Question, indent: str) -> None:
+        limit = None if self._whole else MAX_LINE_CHARS
+        said = f"◆ {question.call.name}: {question.outcome_in_words}. {question.verdict.reason}"
+        self.screen.line(indent, (one_line(said, limit), "yellow"))
+        if question.answer_in_words:
+            self.screen.line(f"{indent}  ", (one_line(question.answer_in_words, limit), "yellow"))
 
-    def _result(self, result: ToolResult, indent: str) -> None:
+    def _result(self, result: t.ToolResult, indent: str) -> None:
         if call := self._unshown.get(result.call_id):
             self._call(call, indent)
         if result.status != "ok" or not result.text.startswith("--- "):
-            verdict = self._verdicts.get(result.call_id) if result.status == "denied" else None
-            status = f"denied ({', '.join(verdict.by)})" if verdict and verdict.by else result.status
-            remarks = [result.name] * (self._latest != result.call_id) + [status] * (status != "ok")
-            text = ": ".join([*remarks, result.text.strip("\n").removeprefix("Denied: ")])
+            refusal = self._refusals.get(result.call_id) if result.status == "denied" else None
+            why = ", ".join(refusal.by) if refusal else result.cause
+            status = f"{result.status} ({why})" if why else result.status
+            heads = [result.name] * (self._latest != result.call_id) + [status] * (status != "ok")
+            text = ": ".join([*heads, refusal.reason if refusal else result.text.strip("\n")])
             lines = self._shortened(text, RESULT_LINES, STATUS_STYLES.get(result.status, "yellow"))
         elif result.call_id in self.reviewed:
             lines = [("Changed as shown.", "dim")]
         else:
             lines = coloured_diff(text for text, _ in self._shortened(result.text, ARGUMENT_LINES, ""))
         self._marked(lines, f"{indent}  ", "→ ")
+        if result.remark:
+            self.screen.quote(self._shortened(result.remark, RESULT_LINES, "yellow"), f"{indent}    ")
         self._latest = ""
 
     def _marked(self, lines: Sequence[Span], indent: str, mark: str) -> None:

@@ -1,31 +1,23 @@
 """Go on with a run that paused, failed, crashed or was cancelled. For one that is over, print its result.
 
-At a terminal you are asked about whatever is still pending. CALL may be left out where only one call is of that kind.
+At a terminal you are asked about whatever is still pending. ID is that of a question, which makes the command safe to
+repeat. It may also be a call's, or be left out where only one question fits the flag.
 """
 
 import argparse
-from collections.abc import Sequence
+import sys
 
-from sekisho import Pending
-from sekisho.cli import lookup, options
+from sekisho.cli import answers, lookup, options
 from sekisho.cli.failure import UsageError
 from sekisho.cli.lookup import RecordedRun
-from sekisho.cli.outcome import FLAGS, run_and_report
-
-HELP = {
-    "--approve": "let a call that needs approval run",
-    "--reject": "refuse it; the model is told, and goes on",
-    "--took-effect": "an uncertain write did happen, so it is not repeated",
-    "--run-again": "an uncertain write did not happen, so it runs again",
-}
-QUESTIONS = {"approval": "needs approval", "uncertain": "is an uncertain write"}
+from sekisho.cli.outcome import run_and_report
+from sekisho.cli.screen import Screen
+from sekisho.cli.text import one_line
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     lookup.add_run(parser, or_export=False)
-    decisions = parser.add_argument_group("decisions (repeatable)")
-    for flag, described in HELP.items():
-        decisions.add_argument(flag, dest=flag, action="append", nargs="?", default=[], metavar="CALL", help=described)
+    answers.add_flags(parser)
     parser.add_argument(
         "--from-step",
         type=options.count,
@@ -45,35 +37,16 @@ def main(args: argparse.Namespace) -> int:
     out, run = args.out.absolute(), RecordedRun(args.run, args)
     if run.is_export:
         raise UsageError(f"An export cannot be resumed where it lies. First: sekisho runs --import {args.run}")
-    decisions = _decisions(args, run.pending)
-    if decisions and args.from_step:
-        raise UsageError("A fork has nothing pending. Give either decisions or --from-step.")
+    by = args.by or answers.login_name()
+    given = answers.from_flags(args, run.questions, by)
+    if given and args.from_step:
+        raise UsageError("A fork has nothing pending. Give either answers or --from-step.")
+    for question in map(run.questions.by_id.__getitem__, given):
+        if not (question.is_open or args.quiet):
+            said = f"Question {question.id} is closed ({question.outcome_in_words}), so its answer changes nothing."
+            Screen(sys.stderr).line((one_line(said), "yellow"))
     agent = run.agent
     run_id = agent.fork(run.run_id, step=args.from_step) if args.from_step else run.run_id
     if args.from_step:
         run.spec.save(run_id)
-    return run_and_report(args, run.spec, out, lambda driver: driver.resume(agent, run_id, decisions))
-
-
-def _decisions(args: argparse.Namespace, waiting: Sequence[Pending]) -> dict[str, bool]:
-    """The library takes True or False for both questions. Here a flag is good only for the question that it answers."""
-    decisions: dict[str, bool] = {}
-    for kind, flags in FLAGS.items():
-        for flag, answer in zip(flags, (True, False), strict=True):
-            for named in vars(args)[flag]:
-                call_id = _meant(flag, kind, named, waiting)
-                if decisions.setdefault(call_id, answer) != answer:
-                    raise UsageError(f"Call {call_id} is given both {' and '.join(flags)}. Choose one.")
-    return decisions
-
-
-def _meant(flag: str, kind: str, named: str | None, waiting: Sequence[Pending]) -> str:
-    fitting = [each.call.id for each in waiting if each.kind == kind and named in (None, each.call.id)]
-    if len(fitting) == 1:
-        return fitting[0]
-    problem = f"{flag} must name its call." if fitting else f"{flag} does not apply{f' to {named}' if named else ''}."
-    states = [
-        f"{each.call.id} ({each.call.name}) {QUESTIONS[each.kind]}: {' or '.join(FLAGS[each.kind])}."
-        for each in waiting
-    ]
-    raise UsageError(" ".join([problem, *(states or ["Nothing is pending. Resume without it."])]))
+    return run_and_report(args, run.spec, out, lambda driver: driver.resume(agent, run.spec, run_id, given), by)

@@ -5,54 +5,65 @@ import sys
 import unicodedata
 from collections.abc import Callable, Mapping
 
-from sekisho import Call, Pending, ToolError
+from sekisho import Answer, Approve, Call, Reject, RunAgain, TookEffect, ToolError
+from sekisho.cli.answers import AnyAnswer, json_or_text, needs, value_for
 from sekisho.cli.progress import arguments_of, coloured_diff
+from sekisho.cli.questions import Question
 from sekisho.cli.screen import Screen
-from sekisho.cli.text import exact, one_line
+from sekisho.cli.text import as_json, exact, one_line, when
 
 MARGIN = "  │ "
+MAX_INLINE_JSON_CHARS = 60
 
 
 class Reviewer:
-    """`diff` gives the change that a call would make. Calls held for just the `routine` reason can be let through."""
+    """Answers in the name of `by`.
 
-    def __init__(self, screen: Screen, diff: Callable[[Call], str] | None = None, routine: str | None = None) -> None:
-        self._screen, self._diff, self._routine = screen, diff, routine
+    `diff` gives the change that a call would make. A call that only the rule named `routine` holds can be allowed for
+    good.
+    """
+
+    def __init__(
+        self, screen: Screen, by: str = "", diff: Callable[[Call], str] | None = None, routine: str = ""
+    ) -> None:
+        self._screen, self._by, self._diff, self._routine = screen, by, diff, routine
         self._always_allowed: set[str] = set()
 
     @property
     def is_interactive(self) -> bool:
         return self._screen.is_terminal and sys.stdin.isatty()
 
-    def is_always_allowed(self, pending: Pending) -> bool:
-        return self._is_routine(pending) and pending.call.name in self._always_allowed
+    def standing_answer(self, question: Question) -> Approve | None:
+        is_allowed = self._is_routine(question) and question.call.name in self._always_allowed
+        return Approve(by=self._by) if is_allowed else None
 
-    def ask(self, pending: Pending) -> bool | None:
-        """The person's decision, or None if they leave it for later."""
-        before = self._screen.lines_printed
-        self.show(pending)
-        if (rows := self._screen.lines_printed - before) >= self._screen.console.height - 1:
-            self._screen.line(
-                (f"  That is {rows:,} lines, more than the screen holds. Scroll up to read all.", "yellow")
-            )
-        if pending.kind == "uncertain":
-            # No yes or no here: a yes from habit would leave a write undone for good.
-            answer = self._choose("Did it take effect?", {"t": "took effect", "r": "run it again", "l": "later"})
-        else:
-            always = {"a": f"always for {pending.call.name}"} if self._is_routine(pending) else {}
-            answer = self._choose("Run it?", {"y": "yes", "n": "no", **always, "l": "later"})
-        if answer == "a":
-            self._always_allowed.add(pending.call.name)
-        return None if answer == "l" else answer in "yat"
+    def ask(self, question: Question) -> AnyAnswer | None:
+        """The person's answer, or None if they leave it for later."""
+        self.show(question, warn_if_long=True)
+        if question.verdict.kind == "uncertain":
+            return self._ask_if_it_happened()
+        return self._ask_for_value(question) if question.verdict.kind == "input" else self._ask_for_approval(question)
 
-    def show(self, pending: Pending) -> None:
-        screen, call = self._screen, pending.call
-        state = "needs approval" if pending.kind == "approval" else "may or may not have taken effect"
+    def show(self, question: Question, *, warn_if_long: bool = False) -> None:
+        screen, verdict, before = self._screen, question.verdict, self._screen.lines_printed
+        until = f", until {when(verdict.expires)}" if verdict.expires else ""
         screen.line(
-            ("◆ ", "yellow"), (exact(call.name), "bold"), (f" {state}", "yellow"), (f" ({one_line(call.id)})", "dim")
+            ("◆ ", "yellow"),
+            (exact(question.call.name), "bold"),
+            (f" {one_line(exact(needs(question)))}", "yellow"),
+            (f" ({one_line(question.id)}{until})", "dim"),
         )
-        screen.quote(((line, "yellow") for line in exact(pending.reason).split("\n")), "  ")
-        if pending.kind == "approval" and (diff := self._diff_of(call)):
+        screen.quote(((line, "yellow") for line in exact(verdict.reason).split("\n")), "  ")
+        self._show_call(question.call, as_diff=verdict.kind == "approval")
+        if verdict.schema:
+            wanted = verdict.schema["type"] if verdict.schema.keys() == {"type"} else as_json(verdict.schema)
+            screen.quote([(exact(f"Wanted: {wanted}"), "dim")], "  ")
+        if warn_if_long and (rows := screen.lines_printed - before) >= screen.console.height - 1:
+            screen.line((f"  That is {rows:,} lines, more than the screen holds. Scroll up to read all.", "yellow"))
+
+    def _show_call(self, call: Call, as_diff: bool) -> None:
+        screen = self._screen
+        if as_diff and (diff := self._diff_of(call)):
             screen.quote(coloured_diff(exact(diff).removesuffix("\n").split("\n")), MARGIN)
             return
         inline, blocks = arguments_of(call)
@@ -62,8 +73,62 @@ class Reviewer:
             screen.line((f"  {exact(name)}{f', {len(lines):,} lines' if len(lines) > 1 else ''}:", "dim"))
             screen.quote(lines, MARGIN)
 
-    def _is_routine(self, pending: Pending) -> bool:
-        return pending.kind == "approval" and pending.reason == self._routine
+    def _ask_for_approval(self, question: Question) -> AnyAnswer | None:
+        call = question.call
+        edit = {"e": "edit"} if call.args else {}
+        always = {"a": f"always for {call.name}"} if self._is_routine(question) else {}
+        while True:
+            match self._choose("Run it?", {"y": "yes", "n": "no", "s": "say why not", **edit, **always, "l": "later"}):
+                case "y" | "a" as choice:
+                    if choice == "a":
+                        self._always_allowed.add(call.name)
+                    return Approve(by=self._by, args=None if call is question.call else call.args)
+                case "n":
+                    return Reject(by=self._by)
+                case "s" if (reason := _read("Reason")) is not None:
+                    return Reject(reason, by=self._by)
+                case "e":
+                    call = self._edited(call)
+                    self._show_call(call, as_diff=True)
+                case "l":
+                    return None
+
+    def _edited(self, call: Call) -> Call:
+        is_long = len(as_json(call.args)) > MAX_INLINE_JSON_CHARS
+        text = as_json(call.args, indent=2 if is_long else None)
+        while (typed := _read("Arguments", text)) is not None:
+            if isinstance(changes := json_or_text(text := typed), dict):
+                return call.replace(args=call.args | changes)
+            self._screen.line(("  That is no JSON object. Correct it, or press Ctrl-C to change nothing.", "red"))
+        return call
+
+    def _ask_if_it_happened(self) -> AnyAnswer | None:
+        # No yes or no here: a yes from habit would leave a write undone for good.
+        choices = {"t": "took effect", "g": "give its result", "r": "run it again", "l": "later"}
+        while True:
+            match self._choose("Did it take effect?", choices):
+                case "t":
+                    return TookEffect(by=self._by)
+                case "g" if result := _read("Result"):
+                    return TookEffect(json_or_text(result), by=self._by)
+                case "r":
+                    return RunAgain(by=self._by)
+                case "l":
+                    return None
+
+    def _ask_for_value(self, question: Question) -> AnyAnswer | None:
+        while (typed := _read("Answer (or just Enter)")) is not None:
+            if typed:
+                return Answer(value_for(question, typed), by=self._by)
+            match self._choose("What now?", {"a": "answer", "r": "reject the call", "l": "later"}):
+                case "r" if (reason := _read("Reason")) is not None:
+                    return Reject(reason, by=self._by)
+                case "l":
+                    break
+        return None
+
+    def _is_routine(self, question: Question) -> bool:
+        return question.verdict.kind == "approval" and question.verdict.by == (self._routine,)
 
     def _diff_of(self, call: Call) -> str:
         with contextlib.suppress(ToolError):
@@ -85,6 +150,13 @@ class Reviewer:
             typed = unicodedata.normalize("NFKC", line).strip().lower()  # An input method types full-width letters.
             if chosen := next((key for key, text in choices.items() if typed and text.startswith(typed)), None):
                 return chosen
+
+
+def _read(label: str, text: str = "") -> str | None:
+    from sekisho.cli.editor import edit
+
+    _drop_type_ahead()
+    return edit(f"  {label}: ", text)
 
 
 def _drop_type_ahead() -> None:

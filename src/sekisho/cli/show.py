@@ -76,11 +76,13 @@ def _as_data(run: RecordedRun) -> dict[str, object]:
 
 
 def _show_timeline(run: RecordedRun, screen: Screen, whole: bool) -> None:
-    info, progress = run.info, ProgressPrinter(screen, whole=whole, decisions=True)
+    start = start_of_last_run(run.transcript)
+    info, progress = run.info, ProgressPrinter(screen, whole=whole, reads_back=True)
+    progress.catch_up(run.transcript[:start])
     thread = "" if info.thread == info.run_id else f" · thread {info.thread}"
     screen.line((f"run {info.run_id}", "bold"), (f" · {one_line(info.agent)} · {when(info.started)}{thread}", "dim"))
     made: Counter[str] = Counter()
-    for previous, entry in itertools.pairwise(run.transcript[start_of_last_run(run.transcript) :]):
+    for previous, entry in itertools.pairwise(run.transcript[start:]):
         if isinstance(entry, User) and not entry.parent:
             progress.block(entry.text, "> ")
         elif isinstance(entry, Requested):
@@ -98,9 +100,9 @@ def _show_ending(run: RecordedRun, screen: Screen) -> None:
     info, ending = run.info, run.ending
     if ending and ending.status == "done":
         screen.line(as_text(ending.output))
-    elif ending and ending.reason and not run.pending:
+    elif ending and ending.reason and not (ending.status == "paused" and run.pending):
         screen.line((one_line(ending.reason), "red"))
-    for pending in run.pending:
-        reviewer_for(AgentSpec.load(run.run_id), screen).show(pending)
-        show_remedies(run.run_id, pending, screen)
+    for question in run.pending:
+        reviewer_for(AgentSpec.load(run.run_id), screen).show(question)
+        show_remedies(run.run_id, question, screen)
     screen.line((f"{info.status} · {spend(info.usage)} · {info.updated - info.started:,.1f} s", "dim"))
