@@ -236,7 +236,7 @@ def test_a_workspace_may_be_reached_through_a_link(workspace, tmp_path):
         ({"timeout": float("nan")}, "timeout must be"),
         ({"memory_mb": "1g"}, "memory_mb must be"),
         ({"memory": 5}, "no option 'memory'"),
-        ({"network": ["example.test"]}, "True or False"),
+        ({"network": 1}, "a list of hosts"),
         ({"workspace": "no/such/folder"}, "does not exist"),
         ({"workspace": __file__}, "is a file"),
         ({"read": ["/"]}, "whole host"),

@@ -28,6 +28,7 @@ class Engine(ABC):
     _sends = False
     _keeps_variables = True
     _tools: tuple[Any, ...] = ()
+    _connect: Tool | None = None
 
     def __init__(self, files: Files = ()) -> None:
         self._files = read_files(files)
@@ -81,7 +82,9 @@ class Engine(ABC):
         summary = summary or self._summary
         if self._files:
             summary += " Files in its folder: " + ", ".join(file.name for file in self._files) + "."
-        code = CodeTool(name, self.language, self._tools, pool, self._keeps_variables, self._has_room_for)
+        code = CodeTool(
+            name, self.language, self._tools, pool, self._keeps_variables, self._has_room_for, self._connect
+        )
         defaults = {"effect": self._effect, "sends": self._sends, "untrusted": self._sends}
         return code.contract(summary, defaults | contract)
 

@@ -19,8 +19,11 @@ def refused(reason: str, remedy: str) -> list[Guard]:
 
 def unenforceable(policy: SandboxPolicy, why: str) -> tuple[str, str] | None:
     """The obstacle, if the policy asks for something that only namespaces can enforce."""
-    if policy.hidden:
-        return f"hidden= cannot be enforced without namespaces ({why})", ALLOW_NAMESPACES
+    if policy.hidden or policy.hosts:
+        return (
+            f"{'hidden=' if policy.hidden else 'network=[...]'} cannot be enforced without namespaces ({why})",
+            ALLOW_NAMESPACES,
+        )
     return None
 
 
@@ -80,6 +83,8 @@ def _grants(policy: SandboxPolicy, software: str) -> list[Guard]:
 def _network(policy: SandboxPolicy, how: str) -> Guard:
     if policy.network:
         return Guard("network", False, "Granted, local services included.", "Leave out network=True.")
+    if policy.hosts:
+        return Guard("network", True, f"It reaches only {policy.hosts}, through a proxy outside the sandbox.")
     return Guard("network", True, f"No connection leaves the sandbox. {how}")
 
 

@@ -9,9 +9,10 @@ import msgspec
 
 from sekisho.sandbox.job import TICK
 from sekisho.sandbox.policy import SandboxPolicy
+from sekisho.sandbox.proxy import Proxy
 from sekisho.sandbox.records import OutputBuffer, Status
 
-MAX_MESSAGE, MAX_CALLS = 8 << 20, 1000
+MAX_MESSAGE, MAX_CALLS, MAX_CONNECTIONS = 8 << 20, 1000, 10_000
 
 
 class Ready(msgspec.Struct, tag="ready"):
@@ -37,6 +38,10 @@ class Interpreter(Protocol):
     stdout: OutputBuffer
     stderr: OutputBuffer
 
+    @property
+    def proxy(self) -> Proxy | None:
+        """Where its connections wait, if hosts are listed. `receive` returns early when one arrives."""
+
     def send(self, line: bytes) -> None:
         """Queue a message, without blocking."""
 
@@ -61,11 +66,13 @@ class Interpreter(Protocol):
 
 
 def next_message(interpreter: Interpreter, check: Callable[[], None], deadline: float, expected: Any) -> Any:
-    """Wait for a message of the expected type. `check` raises when the wait is no longer wanted."""
+    """Wait for a message of the expected type, or a connection. `check` raises when the wait is no longer wanted."""
     while (line := interpreter.receive(max(0, min(TICK, deadline - time.monotonic())))) is None:
         check()
         if time.monotonic() >= deadline:
             raise InterpreterEnded("timeout")
+        if interpreter.proxy and expected is not Ready and (connection := interpreter.proxy.next_waiting()):
+            return connection
     check()
     try:
         return msgspec.json.decode(line, type=expected)
@@ -87,6 +94,7 @@ def explain(why: str | int, interpreter: Interpreter, policy: SandboxPolicy) -> 
         "disk": f"it wrote more than {policy.disk >> 20} MB, or too many files",
         "processes": f"it started more than {policy.processes} processes, or too many threads",
         "calls": f"it made more than {MAX_CALLS:,} tool calls",
+        "connections": f"it opened more than {MAX_CONNECTIONS:,} connections",
         "unpinned": "a read-only or hidden path was changed from outside while it ran. Run it again",
         "garbage": "it broke the sandbox's control channel",
     }

@@ -15,6 +15,7 @@ from sekisho.transcript import File
 
 MAX_JOB = 64 << 20
 TICK = 0.05  # how soon a runner notices `stop`
+CONNECT = "<connect>"  # the name of the call that a connection waits in, which no function can have
 
 Files = Mapping[str, bytes | str] | Iterable[File | str | os.PathLike[str]]
 

@@ -19,10 +19,8 @@ SYSTEM = """
     /etc/ld.so.cache /etc/localtime /etc/alternatives /etc/fonts /etc/mime.types /etc/os-release /etc/python3*
     /etc/java-* /etc/ssl/openssl.cnf /nix/store
 """
-NETWORK = """
-    /etc/resolv.conf /etc/hosts /etc/nsswitch.conf /etc/gai.conf /etc/services /etc/protocols /etc/ssl/certs
-    /etc/ssl/cert.pem /etc/pki/tls/certs /etc/pki/ca-trust /etc/ca-certificates
-"""
+RESOLVER = "/etc/resolv.conf /etc/hosts /etc/nsswitch.conf /etc/gai.conf /etc/services /etc/protocols"
+CERTIFICATES = "/etc/ssl/certs /etc/ssl/cert.pem /etc/pki/tls/certs /etc/pki/ca-trust /etc/ca-certificates"
 STREAMS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/stdin": "/proc/self/fd/0",
@@ -35,7 +33,8 @@ class RootLayout:
     """`read` and `write` are real paths, none beneath another."""
 
     def __init__(self, policy: SandboxPolicy, programs: list[str], own: list[Path], pinned: list[Path]) -> None:
-        names = software(policy.network) | _resolved([*programs, *map(str, policy.read + policy.aliases)])
+        for_network = f"{RESOLVER} {CERTIFICATES}" if policy.network else CERTIFICATES if policy.hosts else ""
+        names = software(for_network) | _resolved([*programs, *map(str, policy.read + policy.aliases)])
         self.write = _outermost(map(str, (*own, *policy.writable)))
         self.read = [path for path in _outermost(names.values()) if not _within(path, self.write)]
         self._links = STREAMS | {name: real for name, real in names.items() if name != real}
@@ -71,10 +70,10 @@ def protections(write: list[str], read_only: list[str], hidden: list[str]) -> li
 
 
 @functools.cache
-def software(network: bool) -> dict[str, str]:
+def software(for_network: str) -> dict[str, str]:
     """What every sandbox may read: the system's programs, and this interpreter with its packages."""
     paths = [os.path.join(prefix, name) for prefix in ("/", "/usr", "/usr/local") for name in SOFTWARE]
-    paths += [path for pattern in (SYSTEM + (NETWORK if network else "")).split() for path in glob.glob(pattern)]
+    paths += [path for pattern in (SYSTEM + for_network).split() for path in glob.glob(pattern)]
     return _resolved(paths) | interpreter()
 
 

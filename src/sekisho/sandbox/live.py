@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from sekisho import forks
 from sekisho.concurrency import in_thread
-from sekisho.sandbox.job import TICK, BlockedProgram, SandboxJob, SessionRunner, Stopped, StopSignal
+from sekisho.sandbox.job import CONNECT, TICK, BlockedProgram, SandboxJob, SessionRunner, Stopped, StopSignal
 from sekisho.sandbox.records import Execution, SandboxError
 from sekisho.transcript import File
 
@@ -30,11 +30,11 @@ class LiveSandbox:
         self._release = weakref.finalize(self, forks.in_this_process(runner.close))
 
     def execute(self, job: SandboxJob) -> Execution:
-        """Run a program that has no tools."""
+        """Run a program that has no tools, and whose connections only the proxy judges."""
         with self._taking_turn(job.stop):
             step = self._start(job)
             while not isinstance(step, Execution):
-                step = step.answer(NO_TOOLS)
+                step = step.answer({} if step.call.name == CONNECT else NO_TOOLS)
             return step
 
     async def aexecute(self, job: SandboxJob) -> Execution:

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
-from sekisho.errors import SekishoError, require
+from sekisho.errors import DefinitionError, SekishoError, require
 from sekisho.sandbox import forkserver, guards, layout, native, portable
+from sekisho.sandbox.connecting import connect_tool
 from sekisho.sandbox.engine import Engine
 from sekisho.sandbox.interpreter import Interpreter
 from sekisho.sandbox.job import SandboxJob, SessionRunner
@@ -16,6 +17,7 @@ from sekisho.sandbox.policy import Options, new_policy
 from sekisho.sandbox.records import Guard, SandboxError
 from sekisho.sandbox.repositories import Repositories
 from sekisho.sandbox.runner import LocalRunner
+from sekisho.tools import Tool
 from sekisho.transcript import File
 
 USES_DATA = re.compile(r"\b(numpy|pandas|matplotlib|openpyxl|seaborn|scipy|sklearn)\b")
@@ -34,7 +36,15 @@ class LocalEngine(Engine):
         super().__init__(options.get("files", ()))
         self._tools = tuple(tools)
         self._sends = policy.network
-        self._effect = "write" if policy.writable or policy.network else "workflow"
+        self._effect = "write" if policy.writable or policy.network or policy.hosts else "workflow"
+        self._connect = connect_tool(policy.hosts) if policy.hosts else None
+
+    @property
+    def connect_to_host(self) -> Tool:
+        """The tool that each connection is a call of, where `network` lists hosts. Add your guards to it."""
+        if not self._connect:
+            raise DefinitionError("Connections pass the gate only where hosts are listed. Pass network=[...].")
+        return self._connect
 
     @property
     def _host(self) -> forkserver.HostAbilities:
@@ -80,7 +90,7 @@ class LocalEngine(Engine):
         repositories = Repositories(guarded, skip=[*layout.interpreter().values(), *map(str, policy.read_only)])
         command = self._command(scratch, root)
         plan = native.plan(profile, command, policy, scratch, root, repositories.pinned)
-        return native.NativeInterpreter(self._server(job).fork(profile), plan, policy.output, repositories)
+        return native.NativeInterpreter(self._server(job).fork(profile), plan, policy, repositories)
 
 
 class Python(LocalEngine):
@@ -156,7 +166,7 @@ class JavaScript(LocalEngine):
             f"--v8-flags=--max-old-space-size={max(policy.memory >> 20, 16)}",
             _deno_grant("read", [*write, *policy.read]),
             _deno_grant("write", [*write, Path("/dev/fd/3")]),
-            *(["--allow-net"] if policy.network else []),
+            *(["--allow-net"] if policy.network or policy.hosts else []),
             str(forkserver.CHILD / "driver.js"),
         ]
 

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from sekisho.sandbox import forkserver
+from sekisho.sandbox import forkserver, proxy
 from sekisho.sandbox.child.meters import fingerprint, unpinned
 from sekisho.sandbox.child.plan import FREEZE, KEEP, KILL, THAW, UNIX_SOCKETS, WAKE, ConfinementProfile, SandboxPlan
 from sekisho.sandbox.interpreter import MAX_MESSAGE, InterpreterEnded
@@ -26,8 +26,9 @@ def profile(language: str, policy: SandboxPolicy, host: forkserver.HostAbilities
     # Without Landlock's help, a socket is out of reach only if nothing of the host's is in view.
     sealed = namespaces and not (policy.network or policy.read or policy.writable)
     fork = language == "bash" or (language == "python" and namespaces)
+    unix_sockets = sealed or host.landlock >= UNIX_SOCKETS
     return ConfinementProfile(
-        language, host.landlock, namespaces, fork, policy.network, sealed or host.landlock >= UNIX_SOCKETS
+        language, host.landlock, namespaces, fork, policy.network, unix_sockets, proxy=bool(policy.hosts)
     )
 
 
@@ -66,14 +67,14 @@ def _environment(language: str, policy: SandboxPolicy, home: Path, root: Path) -
         "javascript": {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1", "DENO_NO_PACKAGE_JSON": "1"},
         "bash": {"TERM": "dumb", "GIT_CONFIG_NOSYSTEM": "1"},
     }
-    return base | extra[language] | policy.env | {"PWD": str(root)}
+    return base | extra[language] | proxy.environment(policy.hosts) | policy.env | {"PWD": str(root)}
 
 
 class NativeInterpreter:
     def __init__(
-        self, lines: forkserver.SandboxPipes, plan: SandboxPlan, output: int, repositories: Repositories
+        self, lines: forkserver.SandboxPipes, plan: SandboxPlan, policy: SandboxPolicy, repositories: Repositories
     ) -> None:
-        self.stdout, self.stderr = OutputBuffer(output), OutputBuffer(output)
+        self.stdout, self.stderr = OutputBuffer(policy.output), OutputBuffer(policy.output)
         self.audit = repositories.audit
         self._close, self._pins = lines.close, plan.pins
         self._leash, self._control, self._reports = lines.leash, lines.control, lines.reports
@@ -84,6 +85,9 @@ class NativeInterpreter:
         self._events = select.poll()
         for each in self._leash, self._reports, self._stdout_pipe, self._stderr_pipe:
             self._events.register(each, select.POLLIN)
+        self.proxy = proxy.take_over(policy.hosts, self._control) if policy.hosts else None
+        if self.proxy:
+            self._events.register(self.proxy.bell, select.POLLIN)
         line = json.dumps(plan).encode() + b"\n"
         self.send(line)
         self._tell(len(line).to_bytes(4) + line)
@@ -110,6 +114,8 @@ class NativeInterpreter:
             self._gather(pipe)
         if self._leash.fileno() in ready:
             raise InterpreterEnded(self._verdict())
+        if self.proxy and self.proxy.bell.fileno() in ready:
+            self.proxy.bell.recv(1)
         if self._outbox:
             self._flush()
         return self._message() if ready.get(self._reports, 0) & ~select.POLLOUT else None
@@ -178,4 +184,6 @@ class NativeInterpreter:
         with contextlib.suppress(OSError):
             self._leash.shutdown(socket.SHUT_WR)
             self._leash.recv(1)  # the warden hangs up when it has tidied
+        if self.proxy:
+            self.proxy.close()
         self._close()

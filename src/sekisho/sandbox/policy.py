@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
+from sekisho.sandbox.hosts import HostList
 from sekisho.sandbox.job import Files
 
 PathLike = str | os.PathLike[str]
@@ -28,7 +29,7 @@ class Options(TypedDict, total=False):
     hidden: Iterable[PathLike]
     protect_git: bool
     env: Iterable[str] | Mapping[str, str]
-    network: bool
+    network: bool | Iterable[str]
 
 
 DEFAULTS = Options(
@@ -66,7 +67,8 @@ class SandboxPolicy:
     aliases: tuple[Path, ...]
     protect_git: bool
     env: dict[str, str]
-    network: bool
+    network: bool  # all of it
+    hosts: HostList
 
     @property
     def writable(self) -> tuple[Path, ...]:
@@ -78,8 +80,6 @@ def new_policy(given: Options) -> SandboxPolicy:
     if unknown := given.keys() - DEFAULTS.keys():
         raise TypeError(f"There is no option {min(unknown)!r}. The options are: {', '.join(DEFAULTS)}.")
     options = DEFAULTS | given
-    if not isinstance(options["network"], bool):
-        raise TypeError("network is True or False: it cannot be granted host by host. For that, give a tool.")
     workspace = _paths("workspace", [] if options["workspace"] is None else [options["workspace"]])
     if workspace and not workspace[0].is_dir():
         raise ValueError(f"The workspace {workspace[0]} is a file. Give a folder, or pass the file in files=.")
@@ -99,7 +99,8 @@ def new_policy(given: Options) -> SandboxPolicy:
         aliases=tuple(path for path in workspace + read + write if path != path.resolve()),
         protect_git=options["protect_git"],
         env=_environment(options["env"]),
-        network=options["network"],
+        network=options["network"] is True,
+        hosts=_hosts(options["network"]),
     )
     for path in policy.read_only:
         if not within(path, policy.writable):
@@ -141,6 +142,12 @@ def _paths(option: str, given: Iterable[PathLike], base: PathLike = "") -> list[
         if real == real.parent or within(real, [Path("/proc")]) or real == Path("/dev"):
             raise ValueError(f"{option} names {path}, which would open the whole host. Name the folders needed.")
     return paths
+
+
+def _hosts(network: bool | Iterable[str]) -> HostList:
+    if not isinstance(network, bool | Iterable):
+        raise TypeError(f"network is True, False or a list of hosts, not {network!r}.")
+    return HostList([] if isinstance(network, bool) else [network] if isinstance(network, str) else network)
 
 
 def _environment(grant: Iterable[str] | Mapping[str, str]) -> dict[str, str]:

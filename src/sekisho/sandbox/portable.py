@@ -42,6 +42,8 @@ def plan(policy: SandboxPolicy, scratch: Path, root: Path) -> SandboxPlan:
 
 
 class PortableInterpreter:
+    proxy = None
+
     def __init__(self, plan: SandboxPlan, policy: SandboxPolicy) -> None:
         self.stdout, self.stderr = OutputBuffer(policy.output), OutputBuffer(policy.output)
         self._mark = secrets.token_hex(16).encode()

@@ -10,9 +10,18 @@ from typing import Any
 
 import msgspec
 
-from sekisho.sandbox.interpreter import MAX_CALLS, Done, Interpreter, InterpreterEnded, explain, next_message
-from sekisho.sandbox.job import SandboxJob, ToolCall
+from sekisho.sandbox.interpreter import (
+    MAX_CALLS,
+    MAX_CONNECTIONS,
+    Done,
+    Interpreter,
+    InterpreterEnded,
+    explain,
+    next_message,
+)
+from sekisho.sandbox.job import CONNECT, SandboxJob, ToolCall
 from sekisho.sandbox.policy import SandboxPolicy
+from sekisho.sandbox.proxy import Connection
 from sekisho.sandbox.records import Execution, OutputBuffer, Status
 from sekisho.sandbox.workspace import FileChanges
 
@@ -35,11 +44,14 @@ class LocalProgram:
         self._interpreter, self._policy, self._changes, self._notes = interpreter, policy, changes, notes
         self._check, self._last = job.stop.check, job.last
         self._seconds_left, self._calls_left = policy.timeout, MAX_CALLS
-        self.blocked = False
+        self._connections_left = MAX_CONNECTIONS
+        self._connection: Connection | None = None  # what `call` is about, if that is no tool
+        self._frozen = self.blocked = False
         self.loss_told = False
         self.audited = False  # and nothing was alive to change anything since
 
     def start(self, job: SandboxJob) -> "Execution | LocalProgram":
+        self._end_connections()
         return self.answer({"code": job.code, "inputs": job.inputs, "tools": job.tools})
 
     def answer(self, message: dict[str, Any]) -> "Execution | LocalProgram":
@@ -65,6 +77,7 @@ class LocalProgram:
 
     def pause(self) -> None:
         self._interpreter.freeze()
+        self._frozen = True
         self._notes += self._interpreter.audit()  # the user may well run git while deciding
         self._changes.pause()
 
@@ -72,20 +85,29 @@ class LocalProgram:
         if not (self.blocked and self._interpreter.alive()):
             return False
         self._changes.resume()
-        self._interpreter.thaw()
+        if not self._connection:
+            self._thaw()
         return True
+
+    def _thaw(self) -> None:
+        self._frozen = False
+        self._interpreter.thaw()
 
     def kill(self) -> None:
         self.blocked = False
         self._interpreter.kill()
+        self._end_connections()
         self._interpreter.audit()
 
     def interrupt(self, successor: SandboxJob) -> tuple[str, ...]:
         """Answer with an interruption, so that the interpreter is free again. A program that won't end is killed."""
         self._seconds_left = min(self._policy.timeout, UNWIND_SECONDS)
         try:
-            while isinstance(self._exchange({"interrupt": True}, successor.stop.check), ToolCall):
-                pass
+            while not self._connection:
+                if isinstance(self._exchange({"interrupt": True}, successor.stop.check), Done):
+                    break
+            else:  # a refused connection would not stop it
+                raise InterpreterEnded("interrupted")
         except BaseException as error:
             self.kill()
             if not isinstance(error, InterpreterEnded):
@@ -96,18 +118,38 @@ class LocalProgram:
 
     def _exchange(self, message: dict[str, Any], check: Callable[[], None]) -> Done | ToolCall:
         self.blocked = False
-        self._interpreter.send(msgspec.json.encode(message) + b"\n")
+        self._deliver(message)
         deadline = time.monotonic() + self._seconds_left
-        report: Done | ToolCall = next_message(self._interpreter, check, deadline, Done | ToolCall)
+        report: Done | ToolCall | Connection = next_message(self._interpreter, check, deadline, Done | ToolCall)
         self._seconds_left = deadline - time.monotonic()
+        if isinstance(report, Connection):
+            self._connection, self._connections_left = report, self._connections_left - 1
+            if self._connections_left < 0:
+                raise InterpreterEnded("connections")
+            return ToolCall(CONNECT, report.wanted._asdict())
         if isinstance(report, ToolCall):
             self._calls_left -= 1
             if self._calls_left < 0:
                 raise InterpreterEnded("calls")
         return report
 
+    def _deliver(self, message: dict[str, Any]) -> None:
+        proxy, connection, self._connection = self._interpreter.proxy, self._connection, None
+        if proxy and message.get("hang_up"):
+            proxy.hang_up()
+        if not (proxy and connection):
+            self._interpreter.send(msgspec.json.encode(message) + b"\n")
+            return
+        proxy.answer(connection, message)
+        if self._frozen:  # its client's own time limit has run out by now, so it must wake to find the answer there
+            connection.answered.wait(UNWIND_SECONDS)
+            self._thaw()
+
+    def _end_connections(self) -> tuple[str, ...]:
+        return self._interpreter.proxy.reset() if self._interpreter.proxy else ()
+
     def _execution(self, status: Status, value: Any, error: str | None) -> Execution:
-        notes = self._notes + self._interpreter.audit()
+        notes = self._notes + self._end_connections() + self._interpreter.audit()
         self.audited = self.loss_told or self._last
         files, left_out = self._changes.collect()
         return Execution(status, *self._take_output(), value, error, files, notes + left_out)

@@ -16,7 +16,7 @@ import msgspec
 
 from sekisho.errors import DefinitionError, ToolError
 from sekisho.forks import PerProcess
-from sekisho.sandbox.job import BlockedProgram, SandboxJob, ToolCall, new_job
+from sekisho.sandbox.job import CONNECT, BlockedProgram, SandboxJob, ToolCall, new_job
 from sekisho.sandbox.pool import ProgramProgress, SessionLease, SessionPool
 from sekisho.sandbox.records import Execution
 from sekisho.sandbox.runner import LOST_EARLIER
@@ -39,6 +39,7 @@ class CodeTool:
         pool: PerProcess[SessionPool],
         keeps_variables: bool,
         has_room_for: Callable[[File], bool],
+        connect: Tool | None,
     ) -> None:
         is_shell = language == "bash"
         self._name = name or ("shell" if is_shell else re.sub(r"\W", "_", language))
@@ -46,17 +47,22 @@ class CodeTool:
         self._language, self._inner, self._pool = language, _functions(tools), pool
         self._keeps_variables, self._has_room_for = keeps_variables, has_room_for
         self._offered = {key: {"parameters": [*tool.schema.get("properties", {})]} for key, tool in self._inner.items()}
+        self._inner |= {CONNECT: connect} if connect else {}
 
     def contract(self, summary: str, terms: dict[str, Any]) -> Tool:
         language, parameter = self._language, self._parameter
         defaults: dict[str, Any] = {
             "language": language,
             "inner": tuple(self._inner.values()),
-            "describe_inner": lambda visible: describe(language, {_identifier(each): each for each in visible}),
+            "describe_inner": self._describe,
         }
         schema = {"properties": {parameter: {"type": "string"}}, "required": [parameter], "additionalProperties": False}
         tool = Tool.from_schema(name=self._name, summary=summary, schema=schema, handler=self._run, **defaults | terms)
         return dataclasses.replace(tool, _takes_file=self._has_room_for)
+
+    def _describe(self, visible: Sequence[Tool]) -> str:
+        functions = {_identifier(each): each for each in visible if each is not self._inner.get(CONNECT)}
+        return describe(self._language, functions) if functions else ""
 
     async def _run(self, ctx: Context, **arguments: str) -> Execution:
         job = new_job(arguments[self._parameter], None, ())
@@ -104,6 +110,8 @@ class CodeTool:
             while True:
                 asked = msgspec.json.encode(program.call)
                 reply = await _call(ctx, self._inner, program.call)
+                if CONNECT in self._inner and program.call.name != CONNECT and "private" in ctx.labels:
+                    reply["hang_up"] = True  # its open connections were allowed before it had this answer
                 progress.answered.append(asked)
                 if isinstance(step := await lease.sandbox.answer(program, progress.stop, reply), Execution):
                     return step

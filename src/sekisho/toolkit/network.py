@@ -1,36 +1,16 @@
 """ping, for a host that can only ever be a host."""
 
 import asyncio
-import contextlib
-import ipaddress
 import os
-import re
 import shutil
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
 from sekisho import ToolError, tool
+from sekisho.sandbox.hosts import canonical_host
 
-LABEL = r"[a-z0-9_](?:[a-z0-9_-]{0,61}[a-z0-9_])?"
-NAME = re.compile(rf"(?:{LABEL}\.)*{LABEL}\.?")
-NUMBER = re.compile(r"\d+|0x[0-9a-f]*")
 GRACE_SECONDS = 5
-
-
-def _host(given: str) -> str:
-    """One spelling for each host, so that a user's guard sees what ping will get."""
-    host = given.strip()
-    with contextlib.suppress(ValueError):
-        address = ipaddress.ip_address(host)
-        if re.fullmatch(r"[\w.-]*", getattr(address, "scope_id", None) or "", re.ASCII):
-            return str(getattr(address, "ipv4_mapped", None) or address)
-    with contextlib.suppress(UnicodeError):
-        name = host.encode("idna").decode().lower().removesuffix(".")
-        # ping would take 127.1 or 0x7f000001 for an address, behind the back of a guard that takes it for a name.
-        if len(name) <= 253 and NAME.fullmatch(name) and not NUMBER.fullmatch(name.rpartition(".")[2]):
-            return name
-    raise ValueError("not a host name or IP address. Give just the host, with no scheme, port or options")
 
 
 @tool(
@@ -39,7 +19,9 @@ def _host(given: str) -> str:
     usage="For whether a host can be reached, and how quickly. It says nothing of ports or services.",
     evaluation="Many hosts ignore ping, so no reply does not prove that one is down. Try another before you conclude.",
 )
-async def ping(host: Annotated[str, AfterValidator(_host)], count: Annotated[int, Field(ge=1, le=10)] = 3) -> str:
+async def ping(
+    host: Annotated[str, AfterValidator(canonical_host)], count: Annotated[int, Field(ge=1, le=10)] = 3
+) -> str:
     """Send echo requests to a host, and report the replies.
 
     Args:
@@ -49,7 +31,7 @@ async def ping(host: Annotated[str, AfterValidator(_host)], count: Annotated[int
     if not (program := shutil.which("ping")):
         raise ToolError("The ping program is not installed. On Debian or Ubuntu, install iputils-ping.")
     process = await asyncio.create_subprocess_exec(
-        *(program, "-n", "-c", str(count), "--", _host(host)),
+        *(program, "-n", "-c", str(count), "--", canonical_host(host)),
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,

@@ -18,5 +18,10 @@ class Channel:
         answer: dict[str, Any] = self.receive()
         return answer
 
+    def hand_over(self, listener: socket.socket) -> None:
+        """Give the host a socket. It stays in this network, so what connects to it here is served out there."""
+        with listener:
+            socket.send_fds(self._control, [b"."], [listener.fileno()])
+
     def receive(self) -> Any:
         return self._decode(self._lines.readline().decode())

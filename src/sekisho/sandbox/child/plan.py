@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 DEVICES = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"]
 HOSTS = "/etc/hosts"
+PROXY_PORT = 3128  # on the sandbox's own loopback
 
 # A step in building a root: what to make (folder, file, link, or a read, write or hide mount), where, and its content.
 Step = tuple[str, str, str]
@@ -33,6 +34,7 @@ class ConfinementProfile(NamedTuple):
     fork: bool
     network: bool
     unix_sockets: bool
+    proxy: bool = False
 
 
 class SandboxPlan(NamedTuple):

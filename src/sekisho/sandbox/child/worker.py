@@ -9,7 +9,7 @@ from typing import NoReturn
 from . import landlock, meters, namespaces, python, seccomp, shell
 from .channel import Channel
 from .kernel import PR_SET_PDEATHSIG, drop_capabilities, prctl, write
-from .plan import DEVICES, HOSTS, ConfinementProfile, SandboxPlan
+from .plan import DEVICES, HOSTS, PROXY_PORT, ConfinementProfile, SandboxPlan
 
 THREADS_PER_PROCESS = 16
 OPEN_FILES = 1024
@@ -18,6 +18,8 @@ OPEN_FILES = 1024
 def main(profile: ConfinementProfile, control: list[int]) -> NoReturn:
     prepare(profile)
     channel = Channel(socket.socket(fileno=control[0]))
+    if profile.proxy:
+        channel.hand_over(socket.create_server(("127.0.0.1", PROXY_PORT)))
     plan = SandboxPlan(*channel.receive())
     confine(profile, plan)
     os.chdir(plan.workspace)
