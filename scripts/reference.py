@@ -13,7 +13,7 @@ from pathlib import Path
 PACKAGES = "context distributed harness journal mcp models otel sandbox testing toolkit transcript"
 SPECIAL = {"__init__", "__enter__", "__aenter__", "__iter__", "__bool__"}
 KEYWORDS = {
-    "sekisho": "tools.contract:Terms",
+    "sekisho": "tools.contract:Terms agent:RunOptions",
     "sekisho.models": "hosted:Settings providers:OpenAISettings providers:ChatSettings providers:ResponsesSettings "
     "providers:AzureSettings providers:AnthropicSettings ollama:OllamaSettings",
     "sekisho.sandbox": "policy:Options",

@@ -6,6 +6,7 @@ from sekisho.assistant import ThreadId
 from sekisho.errors import BusyError, DefinitionError, JournalError, SekishoError, ToolError, UncertainError
 from sekisho.harness.budget import Budget
 from sekisho.harness.hooks import Harness
+from sekisho.partial import Partial
 from sekisho.result import NotDoneError, Result
 from sekisho.tools import Content, Context, Tool, tool
 from sekisho.transcript import Call, File, Pending, Usage
@@ -24,6 +25,7 @@ __all__ = [
     "Harness",
     "JournalError",
     "NotDoneError",
+    "Partial",
     "Pending",
     "Reject",
     "Result",

@@ -10,18 +10,22 @@ from sekisho.errors import SekishoError
 from sekisho.transcript import Entry, Pending, Status, Usage
 
 T = TypeVar("T", default=Any, covariant=True)
+S = TypeVar("S", default=Any, covariant=True)
 
 
 @dataclass(frozen=True, repr=False)
-class Result(Generic[T]):
-    """`usage` is this run's, with its sub-agents. `transcript` is the whole thread, up to the end of this run."""
+class Result(Generic[T, S]):
+    """`usage` is this run's, with its sub-agents. `transcript` is the whole thread, up to the end of this run.
+
+    `pending` has the thread's open questions: those that paused the run, and any that guards have left open.
+    """
 
     status: Status
     reason: str
     run_id: str
     thread: str
     usage: Usage
-    state: Any
+    state: S
     transcript: Sequence[Entry]
     pending: Sequence[Pending]
     _output: T

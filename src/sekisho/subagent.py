@@ -14,12 +14,14 @@ from sekisho.run.config import AgentConfig
 from sekisho.run.output import output_for
 from sekisho.run.run import Halted, Paused
 from sekisho.run.scope import AgentScope
+from sekisho.run.start import begin
+from sekisho.text import valid_text
 from sekisho.tools.arguments import Parameter, TypedArguments
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Terms, Tool
 from sekisho.tools.data import to_text
 from sekisho.tools.signature import Callback
-from sekisho.transcript import Finished, Resumed
+from sekisho.transcript import Finished, Resumed, User
 
 MAX_DEPTH = 8
 
@@ -44,7 +46,7 @@ def delegate(
 
     about = "What to do. Include all that is needed, since the agent sees nothing else."
     arguments = TypedArguments(name, [Parameter("task", input_, description=about)])
-    only_reads = all(tool.effect == "read" for tool in config.tools.values())
+    only_reads = all(tool.effect == "read" for each in config.team.values() for tool in each.tools.values())
     chosen: Terms = {"effect": "read" if only_reads else "workflow", **terms}
     return Tool(name, summary, arguments, Callback(run, context="ctx"), output or str, _subagent=config, **chosen)
 
@@ -59,7 +61,7 @@ async def _see_through(scope: AgentScope, task: Any) -> Finished:
         assert scope.above
         has_own_state = scope.state_id == scope.id
         copied = scope.ledger.conversations[scope.above.state_id].state if has_own_state else {}
-        lifecycle.begin(scope, to_text(task), (), copied)
+        begin(scope, User(valid_text(to_text(task))), copied)
     try:
         return await drive(scope)
     except OUTAGES as outage:  # It will pass. So the whole run stops here, and can be resumed with no work lost.

@@ -22,9 +22,11 @@ __all__ = [
     "Delta",
     "Disabled",
     "Entry",
+    "Exhausted",
     "Failed",
     "Feedback",
     "Finished",
+    "Imported",
     "Labelled",
     "Message",
     "OutputSpec",
@@ -158,7 +160,8 @@ class Pending(Record, frozen=True):
     """A question about a call: may it run (`approval`), did it take effect (`uncertain`), or what value does it need?
 
     Answer it by its `id`, which is new each time that anything is asked. `role` says who must answer, where a rule
-    named someone. `schema` is the JSON Schema of the value that a question of the kind `input` asks for.
+    named someone. `schema` is the JSON Schema of the value that a question of the kind `input` asks for. After the
+    Unix time `expires`, if there is one, the question counts as rejected.
     """
 
     call: Call
@@ -200,11 +203,15 @@ class System(Entry, frozen=True):
 
 
 class User(Entry, frozen=True):
-    """A prompt. An agent shows the model `text`, then `remark`, which names the files that went to a sandbox."""
+    """A prompt. An agent shows the model `text`, then `remark`, which names the files that went to a sandbox.
+
+    One that is `from_runtime` opens a run that an answer began, and no user wrote it.
+    """
 
     text: str
     files: tuple[File, ...] = ()
     remark: str = ""
+    from_runtime: bool = False
 
 
 class Feedback(Entry, frozen=True):
@@ -217,8 +224,9 @@ class Reply(Entry, frozen=True):
     """A model's turn. Only one whose `stop` is "done" has its calls run; `error` explains any other ending.
 
     `raw` is JSON that belongs to the adapter named by `provider`: what it must send back, such as signed reasoning.
-    An agent sets the last two fields. `ask_again` marks an empty reply that is not taken for the answer, and
+    An agent sets the last three fields. `ask_again` marks an empty reply that is not taken for the answer, and
     `raised_limit` is the limit on output for the rest of the turn, after a default one cut this reply off.
+    `repeats` marks a reply of the runtime's own, and has the ids of the waiting calls that it makes again.
     """
 
     text: str = ""
@@ -232,6 +240,7 @@ class Reply(Entry, frozen=True):
     raw: Any = None
     ask_again: bool = False
     raised_limit: int = 0
+    repeats: tuple[str, ...] = ()
 
 
 class ToolResult(Entry, frozen=True):
@@ -245,6 +254,7 @@ class ToolResult(Entry, frozen=True):
     | denied | A rule or a person refused the call |
     | cancelled | The run ended or moved on first |
     | uncertain | A write started, and nobody has said whether it took effect |
+    | waiting | It has not run. Its question stays open, and the call is made again once that is answered |
 
     `whole` is the text before the size cap cut it, `is_json` says that the text is the returned value as JSON, and
     `value` is that value where the text is only a rendering of it. `filtered` says that a hook replaced the value.
@@ -270,11 +280,17 @@ class ToolResult(Entry, frozen=True):
 Message = System | User | Feedback | Reply | ToolResult
 
 
+class Imported(Entry, frozen=True):
+    """A message of a conversation that was brought in from elsewhere. Only models see it."""
+
+    message: User | Reply | ToolResult
+
+
 class Started(Entry, frozen=True):
     """A run begins or, under a `parent`, a sub-agent does. `state` is laid over what the thread holds.
 
     `format` is that of the journal in the version of Sekisho that began it. `copied` is the number of the run's
-    entries, from this one on, that a fork took from another thread.
+    entries, from this one on, that a fork took from another thread. `metadata` is the caller's own.
     """
 
     run_id: str
@@ -284,6 +300,7 @@ class Started(Entry, frozen=True):
     output: OutputSpec | None = None
     format: int = 1
     metadata: dict[str, str] = {}
+    thread: str = ""
     copied: int = 0
 
 
@@ -340,11 +357,18 @@ class Failed(Entry, frozen=True):
     retried: bool = False
 
 
+class Exhausted(Entry, frozen=True):
+    """The budget of the agent under `parent` does not cover another step, of its own or of a sub-agent's."""
+
+    reason: str
+
+
 class Verdict(Entry, frozen=True):
     """A call or an answer was held or refused, by the rules that `by` names.
 
     A verdict that holds a call is a question, with the `id`, `role` and `schema` of its `Pending`. Where its `reason`
-    is put together from several, `reasons` has those that the rules gave.
+    is put together from several, `reasons` has those that the rules gave. One that never `pauses` the run stays open
+    while the conversation goes on.
     """
 
     kind: Literal["approval", "uncertain", "input", "deny", "terminate"]
@@ -356,6 +380,7 @@ class Verdict(Entry, frozen=True):
     reasons: tuple[str, ...] = ()
     schema: dict[str, Any] | None = None
     expires: float | None = None
+    pauses: bool = True
 
 
 class Decision(Entry, frozen=True):
@@ -363,6 +388,7 @@ class Decision(Entry, frozen=True):
 
     `answer` is true if the call is approved, took effect, or got its input. `reason` is that of a rejection, `args` are
     the arguments that an approval changed, and `value` is an input, or the result of a write that took effect.
+    The runtime answers no to a question that has `expired`.
     """
 
     call_id: str
@@ -372,6 +398,7 @@ class Decision(Entry, frozen=True):
     reason: str = ""
     args: dict[str, Any] = {}
     value: Any = None
+    expired: bool = False
 
 
 class Withdrawn(Entry, frozen=True):
@@ -385,7 +412,7 @@ class Called(Entry, frozen=True):
     """A call passed `guards` and is about to start, with these arguments. For a write, this is durable first.
 
     `labels` are those of its contract. No label comes out of a `quarantined` call. A call that `shares_files` can read
-    what other such calls left in a sandbox or a workspace.
+    what other such calls left in a sandbox or a workspace. `handoff` names the agent that takes over if it succeeds.
     """
 
     call: Call
@@ -394,6 +421,7 @@ class Called(Entry, frozen=True):
     labels: tuple[Label, ...] = ()
     quarantined: bool = False
     shares_files: bool = False
+    handoff: str = ""
 
 
 class Suspended(Entry, frozen=True):
@@ -462,11 +490,13 @@ class Finished(Entry, frozen=True):
 
 AnyEntry = (
     Message
+    | Imported
     | Started
     | Resumed
     | Prepared
     | Requested
     | Failed
+    | Exhausted
     | Verdict
     | Decision
     | Withdrawn

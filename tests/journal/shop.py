@@ -17,7 +17,7 @@ from sekisho.context import Summarize
 from sekisho.journal import codec, open_journal, schema
 from sekisho.models import ContextLengthError, UnavailableError
 from sekisho.testing import ScriptedModel, call
-from sekisho.transcript import Reply, System, ToolResult
+from sekisho.transcript import Reply, System, ToolResult, User
 from tests.journal.office import following
 from tests.journal.victims import at_boundaries
 
@@ -100,6 +100,7 @@ def write_a_long_story(journal):
     thought = Reply(calls=(call("browse"),), reasoning="Look first.", usage=usage, provider="any", raw=[{"signed": 1}])
     model = ScriptedModel(
         call("ask_book", question="Any guests?"),
+        call("pauper", task="Help."),
         thought,
         UnavailableError("Down."),
         [call("browse"), Call("broken", "clerk", malformed="{")],
@@ -113,13 +114,22 @@ def write_a_long_story(journal):
     reader = Agent(ScriptedModel('{"value": true}')).quarantine(
         guest_book, name="ask_book", summary="Ask.", output=bool
     )
+    pauper = Agent(ScriptedModel(), budget=Budget(steps=0)).as_tool(name="pauper", summary="Has no budget.")
     changes = {
-        "tools": [*agent.tools, browse, reader],
+        "tools": [*agent.tools, browse, reader, pauper],
         "harness": [manners := Manners()],
         "budget": Budget(tokens=100_000),
     }
     agent = agent.replace(model=model, instructions="Keep shop.", context=[greet], **changes)
-    agent.run("A bowl.", thread="story", run_id="done", state={"visitor": 1}, files=[File("wish.png", b"\x89PNG")])
+    agent.run(
+        "A bowl.",
+        thread="story",
+        run_id="done",
+        state={"visitor": 1},
+        metadata={"shop": "north"},
+        history=[User("Hello."), Reply("Welcome.")],
+        files=[File("wish.png", b"\x89PNG")],
+    )
     manners.reason = "May it look at everything?"
     with contextlib.suppress(UnavailableError):
         agent.resume("done", {agent.resume("done").pending[0].id: Approve(by="keeper")})

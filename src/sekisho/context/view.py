@@ -4,10 +4,13 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 
+from sekisho.concurrency import invoke
+from sekisho.errors import DefinitionError
 from sekisho.gate.context import RuleContext
 from sekisho.models.base import Model
 from sekisho.run import sizes
 from sekisho.run.state import as_shown
+from sekisho.text import valid_text
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Tool
 from sekisho.transcript import Message, Record, ToolChoice
@@ -46,6 +49,17 @@ def inside(ctx: Context) -> RuleContext:
     """The runtime's own policies and tools see more of a run than `Context` shows."""
     assert isinstance(ctx, RuleContext)
     return ctx
+
+
+def instructions_from(function: Callable[[Context], str | Awaitable[str]]) -> Policy:
+    """The policy behind `Agent(instructions=function)`."""
+
+    async def instructions(view: View, ctx: Context) -> View:
+        if not isinstance(text := await invoke(function, ctx), str):
+            raise DefinitionError(f"The function given as instructions= must return text, not {text!r}.")
+        return view.replace(instructions=valid_text(text))
+
+    return instructions
 
 
 class ShowState:

@@ -16,9 +16,10 @@ from sekisho.distributed.workflow import RunWorkflow
 from sekisho.errors import BusyError, DefinitionError, SekishoError
 from sekisho.result import Result
 from sekisho.run import lifecycle
-from sekisho.run.lifecycle import OVER, NewRun
+from sekisho.run.lifecycle import OVER
 from sekisho.run.scope import AgentScope
-from sekisho.transcript import Entry, File
+from sekisho.run.start import NewRun
+from sekisho.transcript import Entry, File, Message
 
 T = TypeVar("T")
 
@@ -64,10 +65,12 @@ class Client:
         run_id: str | None = None,
         output: Any = None,
         files: Sequence[File] = (),
+        metadata: Mapping[str, str] | None = None,
+        history: Sequence[Message] | None = None,
     ) -> str:
         """Queue a run, and give its id. The arguments are those of `Agent.run`; `run_id` makes this safe to repeat."""
         await self._link.connect()
-        new = NewRun(prompt, state, thread, run_id, output, files)
+        new = NewRun(prompt, state, thread, run_id, output, files, None, metadata, history)
         new.check(self._lifecycle.config)
         if not isinstance(state, Mapping | None) and type(state) is not self._lifecycle.config.state_type:
             raise SekishoError(f"Workers must know the state's class. Pass {type(state).__name__} as Agent(state=...).")
@@ -104,17 +107,18 @@ class Client:
             ending.cancel()
             await asyncio.gather(ending, return_exceptions=True)
 
-    async def resume(self, run_id: str, answers: Answers | None = None) -> None:
+    async def resume(self, run_id: str, answers: Answers | None = None) -> str:
         """Answer a run's questions as `Agent.resume` does, or go on with one that failed or was cancelled.
 
-        It also takes up a run that was begun without Temporal.
+        It also takes up a run that was begun without Temporal. It gives the id of the run that goes on, which is a new
+        one after an answer to a question that was left open.
         """
         if answers:
-            await self._answer(run_id, lambda scope: answers)
-        elif (await self._journal.ainfo(run_id)).status == "unfinished":
-            await self._wake(run_id)
-        else:
-            await self._go_on(run_id, lifecycle.resume)
+            return await self._answer(run_id, lambda scope: answers, answers)
+        if (await self._journal.ainfo(run_id)).status != "unfinished":
+            return await self._go_on(run_id, lifecycle.resume)
+        await self._wake(run_id)
+        return run_id
 
     async def approve(self, run_id: str, *call_ids: str) -> None:
         """Let calls that wait for approval run. It cannot answer for a role; `resume` can."""
@@ -150,22 +154,24 @@ class Client:
                 await asyncio.sleep(POLL_SECONDS)
         await _patiently(record)
 
-    async def _answer(self, run_id: str, answers: Callable[[AgentScope], Answers]) -> None:
-        def record(scope: AgentScope) -> None:
-            if (finished := scope.conversation.finished) and finished.status == "cancelled":
-                raise SekishoError(f"Run {run_id} was cancelled. Resume it first, if it is to go on.")
-            lifecycle.resume(scope, answers(scope))
+    async def _answer(self, run_id: str, choose: Callable[[AgentScope], Answers], given: Answers | None = None) -> str:
+        def record(scope: AgentScope) -> AgentScope:
+            if lifecycle.is_cancelled_by_client(scope):
+                raise SekishoError(f"Run {scope.run.id} was cancelled. Resume it first, if it is to go on.")
+            return lifecycle.resume(scope, choose(scope))
 
-        await self._go_on(run_id, record)
+        return await self._go_on(run_id, record, given)
 
-    async def _go_on(self, run_id: str, record: Callable[[AgentScope], None]) -> None:
-        async def with_thread() -> None:
-            async with self._lifecycle.hold(run_id) as scope:
-                record(scope)
+    async def _go_on(
+        self, run_id: str, record: Callable[[AgentScope], AgentScope], given: Answers | None = None
+    ) -> str:
+        async def with_thread() -> str:
+            async with self._lifecycle.hold(run_id, answers=given) as scope:
+                return record(scope).run.id
 
         await self._link.connect()
-        await _patiently(with_thread)
-        await self._wake(run_id)
+        await self._wake(going_on := await _patiently(with_thread))
+        return going_on
 
     async def _wake(self, run_id: str) -> None:
         temporal = await self._link.connect()

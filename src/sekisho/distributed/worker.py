@@ -2,21 +2,27 @@
 
 import asyncio
 import contextlib
+import functools
 import time
+from collections.abc import AsyncIterator, Callable
 from datetime import timedelta
+from typing import Any
 
 from temporalio import activity, client, worker
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.exceptions import ApplicationError
 
 from sekisho.agent import Agent
+from sekisho.background import BackgroundRun
+from sekisho.concurrency import invoke
 from sekisho.distributed.link import Link, explained
 from sekisho.distributed.workflow import ACTIVITY, RunWorkflow
 from sekisho.errors import BusyError, DefinitionError, JournalError
-from sekisho.loop.loop import run_to_result
+from sekisho.journal import RunInfo
 from sekisho.models.errors import OUTAGES
 from sekisho.run import lifecycle
-from sekisho.transcript import Called, Delta, Entry, Suspended, ToolResult
+from sekisho.run.run import Listener
+from sekisho.run.scope import AgentScope
 
 BEAT = timedelta(seconds=0.5)  # The shortest time between heartbeats.
 BEATS_PER_TAKEOVER = 6
@@ -31,6 +37,7 @@ class Worker:
         agent, temporal, queue: As for `Client`.
         concurrency: How many runs it takes at once.
         grace: When a run is cancelled or the worker stops, seconds for which a write under way may go on.
+        deps: A function, sync or async, from a run's `RunInfo` to its `ctx.deps`.
     """
 
     def __init__(
@@ -41,11 +48,14 @@ class Worker:
         queue: str | None = None,
         concurrency: int = 100,
         grace: float = 20.0,
+        deps: Callable[[RunInfo], Any] | None = None,
     ) -> None:
         if concurrency < 1 or not grace >= 0:
             raise DefinitionError("A worker needs a concurrency of 1 or more, and a grace of 0 seconds or more.")
+        if not (deps is None or callable(deps)):
+            raise DefinitionError("Worker(deps=...) takes a function from a RunInfo to the deps: lambda run: db.")
         self._agent, self._link = agent, Link(agent, temporal, queue)
-        self._concurrency, self._grace = concurrency, grace
+        self._concurrency, self._grace, self._deps = concurrency, grace, deps
 
     @property
     def queue(self) -> str:
@@ -72,63 +82,41 @@ class Worker:
 
     @activity.defn(name=ACTIVITY)
     async def _advance(self, run_id: str) -> None:
-        attempt = _Attempt(self._agent, run_id)
+        attempt = BackgroundRun(self._agent.journal, functools.partial(self._take_up, run_id))
         try:
-            await attempt.wait()
+            await _with_heartbeats(attempt.task)
         except asyncio.CancelledError:
-            await attempt.stop(self._grace)
+            await _with_heartbeats(asyncio.create_task(attempt.stop(self._grace)))
             raise
-        if error := attempt.task.exception():
+        if (error := attempt.task.exception()) and not isinstance(error, _NothingToDo):
             kind, passing = type(error).__name__, isinstance(error, PASSING)
             raise ApplicationError(str(error)[:MAX_ERROR_CHARS], type=kind, non_retryable=not passing)
 
-
-class _Attempt:
-    """One worker's go at a run. It follows the writes under way, since cutting one short would leave it uncertain."""
-
-    def __init__(self, agent: Agent, run_id: str) -> None:
-        self._writing: set[str] = set()
-        self._stopping = False
-        self._began = time.monotonic()
-        self.task = asyncio.create_task(self._resume(agent, run_id))
-
-    async def wait(self) -> None:
-        """Temporal Cloud bills each heartbeat, and limits their rate. So they slow down as the run gets older."""
-        longest = (activity.info().heartbeat_timeout or BEAT).total_seconds() / BEATS_PER_TAKEOVER
-        while not self.task.done():
-            activity.heartbeat()
-            pause = min((time.monotonic() - self._began) / 2, longest)
-            await asyncio.wait([self.task], timeout=max(pause, BEAT.total_seconds()))
-
-    async def stop(self, grace: float) -> None:
-        self._stopping = True
-        self._cancel_if_safe()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.wait(), grace)
-        if not self.task.cancelling():
-            self.task.cancel()
-        await self.wait()
-
-    async def _resume(self, agent: Agent, run_id: str) -> None:
-        if (run := await agent.journal.ainfo(run_id)).agent != agent.name:
-            raise DefinitionError(f"The run is for {run.agent}, and its worker has {agent.name}. Use two queues.")
-        while True:
-            try:
-                async with agent._lifecycle.hold(run_id, listener=self._follow) as scope:
-                    if not lifecycle.waits_for_client(scope):  # Decided with the thread in hand.
-                        lifecycle.resume(scope)
-                        await run_to_result(scope)
-                return
-            except BusyError:  # The last worker is alive after all, or the database has yet to notice that it is not.
+    @contextlib.asynccontextmanager
+    async def _take_up(self, run_id: str, listener: Listener) -> AsyncIterator[AgentScope]:
+        agent, info = self._agent, await self._agent.journal.ainfo(run_id)
+        if info.agent != agent.name:
+            raise DefinitionError(f"The run is for {info.agent}, and its worker has {agent.name}. Use two queues.")
+        deps = await invoke(self._deps, info) if self._deps else None
+        async with contextlib.AsyncExitStack() as stack:
+            while True:
+                with contextlib.suppress(BusyError):  # The last worker is alive, or the database thinks so.
+                    scope = await stack.enter_async_context(agent._lifecycle.hold(run_id, listener, deps=deps))
+                    break
                 await asyncio.sleep(BEAT.total_seconds())
+            if lifecycle.is_over(scope) or lifecycle.waits_for_client(scope):  # Decided with the thread in hand.
+                raise _NothingToDo
+            yield lifecycle.resume(scope)
 
-    def _follow(self, event: Entry | Delta) -> None:
-        if type(event) is Called and event.effect == "write":
-            self._writing.add(event.call.id)
-        elif isinstance(event, ToolResult | Suspended):
-            self._writing.discard(event.call_id)
-            self._cancel_if_safe()
 
-    def _cancel_if_safe(self) -> None:
-        if self._stopping and not self._writing and not self.task.cancelling():
-            self.task.cancel()
+class _NothingToDo(Exception):
+    """The run is over, or waits for a client."""
+
+
+async def _with_heartbeats(task: asyncio.Task[Any]) -> None:
+    """Temporal Cloud bills each heartbeat, and limits their rate. So they slow down as the run gets older."""
+    began, longest = time.monotonic(), (activity.info().heartbeat_timeout or BEAT).total_seconds() / BEATS_PER_TAKEOVER
+    while not task.done():
+        activity.heartbeat()
+        pause = min((time.monotonic() - began) / 2, longest)
+        await asyncio.wait([task], timeout=max(pause, BEAT.total_seconds()))

@@ -7,7 +7,7 @@ from sekisho.gate import recovery
 from sekisho.gate.call import GatedCall
 from sekisho.gate.deliver import deliver_confirmed
 from sekisho.gate.judge import judge
-from sekisho.gate.outcome import Allowed, Held, Outcome, Refused, record
+from sekisho.gate.outcome import Allowed, Held, Judgement, LeftWaiting, Outcome, Refused, record
 from sekisho.run import questions
 from sekisho.run.calls import Question
 from sekisho.run.run import Paused, log, pending_of
@@ -33,7 +33,14 @@ async def admit(calls: Sequence[GatedCall], later: Sequence[GatedCall] = ()) -> 
         if waiting := [call for call in (*calls, *later) if call.waits_for]:
             answered = [await _ask_approver(call, question) for call in waiting for question in call.waits_for]
             if not any(answered):
-                raise Paused
+                _leave_waiting_or_pause(waiting)
+
+
+def _leave_waiting_or_pause(calls: Sequence[GatedCall]) -> None:
+    if not (left := [call for call in calls if call.can_be_left_waiting]):
+        raise Paused
+    for call in left:
+        record(call, LeftWaiting([question.verdict.reason for question in call.waits_for]))
 
 
 async def _decide(call: GatedCall) -> None:
@@ -43,8 +50,7 @@ async def _decide(call: GatedCall) -> None:
     call.is_allowed = False
     match call.phase:
         case "ready" | "held" | "running" | "suspended":
-            outcome: Outcome = await judge(call)
-            record(call, outcome := recovery.unless_repeat(call) if isinstance(outcome, Allowed) else outcome)
+            record(call, outcome := _unless_repeat(call, await judge(call)))
             call.is_allowed = isinstance(outcome, Allowed)
         case "uncertain" if call.was_attempted:
             pass  # Its request may still be on its way, so not even an idempotent write is tried again at once.
@@ -60,11 +66,22 @@ async def _decide(call: GatedCall) -> None:
             pass  # Only an answer moves the first two on.
 
 
+def _unless_repeat(call: GatedCall, judgement: Judgement) -> Outcome:
+    """A call that the rules do not refuse may still be a second go at one that waits, or that may have happened."""
+    if isinstance(judgement, Allowed | Held) and call.from_model and not call.state.questions:
+        for earlier in call.scope.ledger.waiting.values():
+            if (earlier.state.call.name, earlier.state.call.args) == (call.tool.name, call.shown.args):
+                return LeftWaiting(["The same call was made before."])
+    return recovery.unless_repeat(call) if isinstance(judgement, Allowed) else judgement
+
+
 def _rejection(call: GatedCall) -> Refused:
     question = call.state.answered
     assert question and question.decision
     reason = f"A person rejected this call. {question.decision.reason}".strip()
-    return Refused(Verdict("deny", reason, ("approval",), question.call), f"Denied: {reason}")
+    if question.decision.expired:
+        reason = "Nobody answered in time, so this call was not made."
+    return Refused(Verdict("deny", reason, ("approval",), call.state.call), f"Denied: {reason}")
 
 
 async def _look_ahead(later: Sequence[GatedCall]) -> None:
@@ -72,7 +89,7 @@ async def _look_ahead(later: Sequence[GatedCall]) -> None:
     for call in later:
         if call.phase in ("ready", "held") and call.judged_at != call.scope.ledger.changes:
             judgement = await judge(call)
-            record(call, judgement if isinstance(judgement, Held) else Allowed())
+            record(call, _unless_repeat(call, judgement) if isinstance(judgement, Held) else Allowed())
             call.judged_at, call.is_allowed = -1, False
 
 

@@ -64,6 +64,12 @@ class GatedCall:
     def waits_for(self) -> list[Question]:
         return [] if self.is_allowed else self.state.open_questions
 
+    @property
+    def can_be_left_waiting(self) -> bool:
+        """Only the conversation itself can go on without a result. A workflow, program or sub-agent cannot."""
+        none_pauses = not any(question.verdict.pauses for question in self.waits_for)
+        return none_pauses and self.phase == "held" and not self.caller.parent and not self.state.called
+
     def take_arguments(self) -> None:
         """Validate the arguments. Raises `ToolError`.
 
@@ -91,7 +97,7 @@ class GatedCall:
     def _covers(self, question: Question) -> bool:
         assert question.decision
         if not question.decision.args:
-            return question.call == self.shown
+            return question.call.args == self.shown.args
         try:
             return arguments.edit(self.tool, question.call, question.decision.args).plain == self.shown.args
         except ToolError:

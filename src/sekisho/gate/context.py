@@ -1,6 +1,8 @@
 """The `Context` that guards, hooks and view policies get."""
 
-from collections.abc import Iterable, Sequence
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from sekisho.errors import DefinitionError
@@ -9,10 +11,11 @@ from sekisho.run.labels import NO_LABELS, Labels
 from sekisho.run.run import Interrupt
 from sekisho.run.scope import AgentScope, Caller
 from sekisho.run.state import Draft
+from sekisho.text import valid_text
 from sekisho.tools.content import restore
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Tool, ToolLike
-from sekisho.transcript import Call, Disabled, Entry, Label, Usage
+from sekisho.transcript import Call, Disabled, Entry, Label, QuestionKind, Usage, Verdict
 
 
 class _StoredState(NamedTuple):
@@ -24,7 +27,7 @@ class _StoredState(NamedTuple):
         return self.ruling.ledger.conversations[self.state_id].state
 
 
-class RuleContext(Context[Any]):
+class RuleContext(Context[Any, Any]):
     """`owner` is the agent whose state it sees, and `about` is the call in question, as the transcript has it."""
 
     __slots__ = ("_tool", "about", "caller", "name", "owner", "read", "ruling")
@@ -62,6 +65,19 @@ class RuleContext(Context[Any]):
     def note_read(self, labels: Labels) -> None:
         self.read |= labels
         self.ruling.read |= labels
+
+    @property
+    def deps(self) -> Any:
+        return self.owner.run.deps
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        started = self.owner.ledger.conversations[""].started
+        return dict(started.metadata) if started else {}
+
+    @property
+    def thread(self) -> str:
+        return self.owner.run.thread
 
     @property
     def calls(self) -> Sequence[Call]:
@@ -124,8 +140,18 @@ class RuleContext(Context[Any]):
         self.ruling.say("deny", reason, self.name)
         raise Interrupt
 
-    def require_approval(self, reason: str, *, role: str = "") -> None:
-        self.ruling.say("approval", reason, self.name, checked_role(role))
+    def require_approval(
+        self, reason: str, *, role: str = "", wait: bool = True, expires_in: float | None = None
+    ) -> None:
+        self.ruling.verdicts.append(self.question("approval", reason, role, expires_in).replace(pauses=bool(wait)))
+
+    def question(self, kind: QuestionKind, reason: str, role: str | None, expires_in: float | None) -> Verdict:
+        if not isinstance(role, str | None):
+            raise DefinitionError(f"role= takes the name of one role, not {role!r}. Ask once for each role.")
+        if expires_in is not None and not (isinstance(expires_in, int | float) and 0 < expires_in < math.inf):
+            raise DefinitionError(f"expires_in= takes seconds above 0, or None, not {expires_in!r}.")
+        expires = None if expires_in is None else time.time() + expires_in
+        return Verdict(kind, valid_text(str(reason)), (self.name,), role=valid_text(role or ""), expires=expires)
 
     def terminate(self, reason: str) -> NoReturn:
         self.ruling.say("terminate", reason, self.name)
@@ -136,12 +162,6 @@ class RuleContext(Context[Any]):
 
     def compensate(self, tool: ToolLike | str, /, **args: Any) -> None:
         raise DefinitionError(f"{self.name} used ctx.compensate, which is for tools. Rules only look and decide.")
-
-
-def checked_role(role: str | None) -> str:
-    if not isinstance(role, str | None):
-        raise DefinitionError(f"role= takes the name of one role, not {role!r}. Ask once for each role.")
-    return role or ""
 
 
 def _is_settled(disabled_by: set[str], call_id: str) -> bool:

@@ -53,7 +53,8 @@ def _start(call: GatedCall) -> bool:
 
 def starting(tool: Tool, call: Call, guards: tuple[str, ...]) -> Called:
     """The entry carries all of the contract that the ledger needs."""
-    return Called(call, tool.effect, guards, tuple(sorted(tool.labels)), tool._quarantined, tool._touches_files)
+    labels, handoff = tuple(sorted(tool.labels)), getattr(tool._handoff, "name", tool._handoff) or ""
+    return Called(call, tool.effect, guards, labels, tool._quarantined, tool._touches_files, handoff)
 
 
 async def _run(call: GatedCall, gate: Gate, *, in_group: bool = False) -> None:

@@ -14,6 +14,10 @@ from sekisho.tools.delivery import delivery_of
 from sekisho.transcript import Effect, ResultCause, Suspended, ToolResult, Verdict
 
 UNDOING = "It had failed before it was interrupted, and was being undone."
+WAITING = (
+    "Not run yet: it is waiting for a person's approval. {} It will be made once it is approved, and you will then see "
+    "its result. Do not make it again."
+)
 
 
 class Allowed(NamedTuple):
@@ -36,6 +40,12 @@ class Held(NamedTuple):
     """The rules need answers before it starts."""
 
     questions: list[Verdict]
+
+
+class LeftWaiting(NamedTuple):
+    """The model is told that the call waits for these reasons, and goes on."""
+
+    reasons: list[str]
 
 
 class Asking(NamedTuple):
@@ -68,7 +78,7 @@ class Replayed(NamedTuple):
 
 
 Judgement = Allowed | Invalid | Refused | Held
-Outcome = Judgement | Asking | Uncertain | PausedInside | Returned | Raised | Replayed
+Outcome = Judgement | LeftWaiting | Asking | Uncertain | PausedInside | Returned | Raised | Replayed
 
 
 class TimedOut(UncertainError):
@@ -121,11 +131,13 @@ def record(call: GatedCall, outcome: Outcome) -> None:
         case Invalid(text):
             end_call(run, call.asked, parent, "error", "invalid", text)
         case Refused(verdict, text, labels):
-            run.add(verdict.replace(call=call.shown), parent)
+            run.add(verdict.replace(call=verdict.call or call.shown), parent)
             record_labels(run, call.id, labels)
             end_call(run, call.asked, parent, "denied", "refused", text)
         case Held(wanted):
             questions.ask(run, call.shown, parent, wanted)
+        case LeftWaiting(reasons):
+            end_call(run, call.asked, parent, "waiting", "refused", WAITING.format(" ".join(reasons)))
         case Asking(wanted):
             run.add(Suspended(call.id), parent)
             questions.ask(run, call.state.call, parent, wanted)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sekisho.errors import ToolError
+from sekisho.forks import PerProcess
 from sekisho.gate.call import GatedCall
 from sekisho.gate.context import RuleContext
 from sekisho.gate.deliver import deliver
@@ -17,23 +18,23 @@ from sekisho.transcript import Decision
 STILL_RUNNING = "It timed out or was cancelled, and is still running in this process."
 
 # Threads cannot be stopped. These are the idempotency keys of writes whose thread was given up on and still runs.
-_running: set[str] = set()
+_running: PerProcess[set[str]] = PerProcess(set)
 
 
 def tracked(function: Callable[..., Any], key: str) -> Callable[..., Any]:
-    _running.add(key)
+    _running.get().add(key)
 
     def call(**keywords: Any) -> Any:
         try:
             return function(**keywords)
         finally:
-            _running.discard(key)
+            _running.get().discard(key)
 
     return call
 
 
 def is_still_running(call: GatedCall) -> bool:
-    return bool(_running) and _context(call).idempotency_key in _running
+    return bool(_running.get()) and _context(call).idempotency_key in _running.get()
 
 
 async def recover(call: GatedCall) -> None:

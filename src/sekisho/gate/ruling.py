@@ -34,8 +34,8 @@ class Ruling:
             self._past.add(entry)
         return self._past
 
-    def say(self, kind: Literal["approval", "deny", "terminate"], reason: str, by: str, role: str = "") -> None:
-        if (verdict := Verdict(kind, valid_text(str(reason)), (by,), role=valid_text(role))) not in self.verdicts:
+    def say(self, kind: Literal["deny", "terminate"], reason: str, by: str) -> None:
+        if (verdict := Verdict(kind, valid_text(str(reason)), (by,))) not in self.verdicts:
             self.verdicts.append(verdict)
 
     def refusal(self) -> Verdict | None:
@@ -68,4 +68,10 @@ def _joined(verdicts: Sequence[Verdict]) -> Verdict:
         return verdicts[0]
     reasons = tuple(dict.fromkeys(verdict.reason for verdict in verdicts))
     rules = tuple(dict.fromkeys(verdict.by[0] for verdict in verdicts))
-    return verdicts[0].replace(reason=" ".join(reasons), by=rules, reasons=reasons if len(reasons) > 1 else ())
+    return verdicts[0].replace(
+        reason=" ".join(reasons),
+        by=rules,
+        reasons=reasons if len(reasons) > 1 else (),
+        expires=min((verdict.expires for verdict in verdicts if verdict.expires), default=None),
+        pauses=any(verdict.pauses for verdict in verdicts),
+    )

@@ -13,7 +13,7 @@ from typing_extensions import TypeForm
 
 from sekisho.errors import DefinitionError, ToolError
 from sekisho.gate.call import GatedCall
-from sekisho.gate.context import RuleContext, checked_role
+from sekisho.gate.context import RuleContext
 from sekisho.gate.offer import no_such_step
 from sekisho.gate.outcome import UNDOING
 from sekisho.gate.rules import record_labels
@@ -23,13 +23,12 @@ from sekisho.run.calls import STEP
 from sekisho.run.labels import Labels
 from sekisho.run.run import Interrupt, Paused
 from sekisho.run.scope import Caller
-from sekisho.text import valid_text
 from sekisho.tools.arguments import Untitled, describe
 from sekisho.tools.classes import adapter_for
 from sekisho.tools.content import restore
 from sekisho.tools.contract import Tool, ToolLike, to_tool
 from sekisho.tools.data import sets_sorted
-from sekisho.transcript import Call, Verdict
+from sekisho.transcript import Call
 
 T = TypeVar("T")
 Gate = Callable[[Sequence[GatedCall]], Awaitable[None]]
@@ -61,17 +60,19 @@ class ToolContext(RuleContext):
         super().note_read(labels)
         record_labels(self.owner.run, self._call.id, labels)
 
-    def require_approval(self, reason: str, *, role: str = "") -> None:
-        question = Verdict("approval", valid_text(str(reason)), (self.name,), role=checked_role(role))
+    def require_approval(
+        self, reason: str, *, role: str = "", wait: bool = True, expires_in: float | None = None
+    ) -> None:
+        question = self.question("approval", reason, role, expires_in)
         if not self._call.is_approved(question):
             self.ruling.verdicts.append(question)
             raise Interrupt
 
-    def ask(self, question: str, answer_type: TypeForm[T], *, role: str = "") -> T:
+    def ask(self, question: str, answer_type: TypeForm[T], *, role: str = "", expires_in: float | None = None) -> T:
         adapter = pydantic.TypeAdapter[T](answer_type)
-        text, role = valid_text(str(question)), checked_role(role)
-        schema = adapter.json_schema(schema_generator=Untitled)
-        wanted = Verdict("input", text, (self.name,), role=role, reasons=(text,), schema=schema)
+        wanted = self.question("input", question, role, expires_in)
+        text, role = wanted.reason, wanted.role
+        wanted = wanted.replace(reasons=(text,), schema=adapter.json_schema(schema_generator=Untitled))
         for each in self._call.state.questions:
             is_same = (each.verdict.kind, each.verdict.reasons, each.verdict.role) == ("input", (text,), role)
             if is_same and each.decision and each.id not in self._inputs:

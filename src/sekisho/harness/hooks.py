@@ -1,10 +1,15 @@
 """The hooks through which rules that span tools take part in a run."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Awaitable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from sekisho.errors import DefinitionError
+from sekisho.tools.context import Context
 from sekisho.tools.contract import Tool
+from sekisho.transcript import Call
+
+T = TypeVar("T")
+Replacement: TypeAlias = T | Awaitable[T | None] | None
 
 HOOKS = ("before_prompt", "before_tool", "after_tool", "after_error", "before_state_update", "before_finish")
 
@@ -29,6 +34,15 @@ class Harness:
     timeout: float | None = None
     inherited: bool = True
     tools: Sequence[Tool] = ()
+
+    if TYPE_CHECKING:  # So that a hook with the wrong signature is an error. One that is not defined is never called.
+
+        def before_prompt(self, prompt: str, ctx: Context, /) -> Replacement[str]: ...
+        def before_tool(self, call: Call, ctx: Context, /) -> Replacement[Call]: ...
+        def after_tool(self, call: Call, result: Any, ctx: Context, /) -> Any: ...
+        def after_error(self, call: Call, message: str, ctx: Context, /) -> Replacement[str]: ...
+        def before_state_update(self, changes: dict[str, Any], ctx: Context, /) -> Replacement[dict[str, Any]]: ...
+        def before_finish(self, output: Any, ctx: Context, /) -> Any: ...
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -12,7 +12,7 @@ from typing import Any
 from sekisho.context.request import next_request
 from sekisho.gate.batch import pass_reply
 from sekisho.loop.finish import conclude
-from sekisho.loop.prepare import prepare_step
+from sekisho.loop.prepare import choose_agent, prepare_step
 from sekisho.models.errors import ContextLengthError
 from sekisho.result import Result
 from sekisho.run import sizes
@@ -22,6 +22,7 @@ from sekisho.run.questions import ask_if_it_happened
 from sekisho.run.results import abandon
 from sekisho.run.run import Halted, Paused, pending_of
 from sekisho.run.scope import AgentScope
+from sekisho.run.waiting import repeat_answered
 from sekisho.tools.contract import in_run
 from sekisho.transcript import Finished, Reply
 
@@ -42,7 +43,10 @@ async def _loop(scope: AgentScope) -> Finished:
 
 
 async def _ask(scope: AgentScope) -> Reply:
+    choose_agent(scope)
     await prepare_step(scope)
+    if repeated := repeat_answered(scope):
+        return repeated
     model, request = await next_request(scope)
     while True:
         try:
@@ -113,6 +117,7 @@ def _finish(scope: AgentScope, finished: Finished) -> Finished:
                 finished = Finished("paused")
     if finished.status != "paused":
         abandon(scope.run, unfinished, "A rule ended the run." if finished.cause == "rule" else finished.reason)
-        return scope.add(finished)
-    pending = tuple(pending_of(question) for state in unfinished for question in state.open_questions)
-    return scope.add(Finished("paused", " ".join(dict.fromkeys(each.reason for each in pending)), pending=pending))
+    pending = tuple(map(pending_of, scope.ledger.open_questions(scope.id)))
+    if finished.status == "paused":
+        finished = finished.replace(reason=" ".join(dict.fromkeys(each.reason for each in pending)))
+    return scope.add(finished.replace(pending=pending))

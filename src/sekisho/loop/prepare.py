@@ -9,6 +9,13 @@ from sekisho.text import valid_text
 from sekisho.transcript import Prepared, Revised
 
 
+def choose_agent(scope: AgentScope) -> None:
+    """A step is that of the agent with the conversation, unless another agent's waiting call has been answered."""
+    answered = [] if scope.above else scope.ledger.answered_calls()
+    if (agent := answered[0].agent if answered else scope.conversation.next_agent) != scope.agent:
+        scope.hand_to(agent)
+
+
 async def prepare_step(scope: AgentScope) -> None:
     """Run `before_prompt`. Nothing is sent and no tool starts until it has passed.
 

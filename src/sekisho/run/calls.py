@@ -21,7 +21,7 @@ uncertain, confirmed, ended.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sekisho.transcript import Call, Called, Decision, ToolResult, Verdict, Withdrawn
 
@@ -157,6 +157,14 @@ class CallState:
     def _close_questions(self) -> None:
         for question in self.questions:
             question.is_open = False
+
+
+class WaitingCall(NamedTuple):
+    """A call whose questions outlive its result: as the model `asked` for it, and the `agent` that it belongs to."""
+
+    asked: Call
+    state: CallState
+    agent: str
 
 
 class CallTree(dict[str, CallState]):

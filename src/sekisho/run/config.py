@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from sekisho.answers import AnyAnswer
+from sekisho.errors import DefinitionError
 from sekisho.harness.budget import Budget
 from sekisho.harness.hooks import Harness
 from sekisho.models.base import Model
@@ -44,6 +45,16 @@ class AgentConfig:
         return {name: tool for tools in (*delegated, own) for name, tool in tools.items()}
 
     @cached_property
+    def team(self) -> dict[str, "AgentConfig"]:
+        """Itself, and every agent that a conversation can reach from it by hand-offs."""
+        team = {self.name: self}
+        for tool in self.tools.values():
+            for name, member in tool._handoff.team.items() if isinstance(tool._handoff, AgentConfig) else ():
+                if team.setdefault(name, member) is not member:
+                    raise DefinitionError(f"Two agents among the hand-offs are named {name}. Give each its own name=.")
+        return team
+
+    @cached_property
     def tool_tokens(self) -> int:
         return sizes.tokens([tool.spec for tool in self.tools.values()])
 
@@ -53,12 +64,13 @@ class AgentConfig:
         return any(tool.requires or tool.max_calls for tool in self.tools.values())
 
     def models(self) -> Iterator[Model]:
-        """Each model that a run is known to use: its own, its policies' and its sub-agents'."""
+        """Each model that a run is known to use: its own, its policies', its sub-agents' and its hand-offs'."""
         yield self.model
         yield from (model for policy in self.policies if isinstance(model := getattr(policy, "_model", None), Model))
         for tool in self.tools.values():
             for each in (tool, *tool.inner):
                 yield from each._subagent.models() if each._subagent else ()
+            yield from tool._handoff.models() if isinstance(tool._handoff, AgentConfig) else ()
 
     def tools_beside(self, state: CallState, calls: CallTree) -> Mapping[str, Tool] | None:
         """The tools that a recorded call could be one of. None inside a workflow, whose code alone names its steps."""
@@ -68,5 +80,5 @@ class AgentConfig:
         if not (caller := (self.tools_beside(above, calls) or {}).get(above.call.name)):
             return None
         if caller._subagent and state.from_model:
-            return caller._subagent.tools  # type: ignore[no-any-return]
+            return {name: tool for each in caller._subagent.team.values() for name, tool in each.tools.items()}
         return {each.name: each for each in caller.inner} if caller.language and caller.inner else None

@@ -33,6 +33,8 @@ class Conversation:
     summary: Summary | None = None
     too_long: dict[str, int] = field(default_factory=dict)  # By model: the smallest request that did not fit.
     density: float = 1.0  # The provider's count of tokens for each that we estimate, where that is more.
+    agent: str = ""  # Whose step this is, after a hand-off; "" for the agent that the thread began with.
+    next_agent: str = ""
 
     # The current turn.
     started: Started | None = None
@@ -41,6 +43,7 @@ class Conversation:
     turn_start: int = 0
     accepted: bool = False  # The prompt got past `before_prompt`.
     seconds_before: float = 0.0  # What the run had taken when the turn began.
+    exhausted: str = ""  # Why its budget allows no more, once that is so.
     setbacks: int = 0  # Replies sent back since a call last succeeded.
     failures: Counter[bytes] = field(default_factory=Counter)  # By tool and arguments, since the last write.
     raised_limits: dict[str, int] = field(default_factory=dict)  # By model: the limit on output, after a cut-off.
@@ -77,6 +80,7 @@ class Conversation:
         self.turn_start, self.accepted, self.seconds_before = len(self.messages), False, seconds
         self.setbacks, self.failures, self.stuck_on = 0, Counter(), None
         self.raised_limits, self.asked_again = {}, False
+        self.agent, self.exhausted = self.next_agent, ""
         self._end_step()
         self.state = self.state | started.state
 
@@ -86,6 +90,8 @@ class Conversation:
 
     def prepare_step(self, position: int, disabled: tuple[str, ...]) -> None:
         self.prepared_at = self.prepared_at or position
+        if not self.results_due:
+            self.agent = self.next_agent
         if disabled:
             self.disabled = self.disabled.union(disabled)
 
@@ -118,7 +124,7 @@ class Conversation:
         assert self.open_reply
         failed = {}
         for call, state in zip(self.open_reply.calls, self.calls, strict=True):
-            if state.result and state.result.status in ("error", "denied"):
+            if state.result and state.result.status in ("error", "denied", "waiting"):
                 failed[msgspec.json.encode([call.name, call.args, call.malformed], order="sorted")] = state.result
             elif state.called and state.called.effect != "read":  # The world has changed, so a failed call may work.
                 self.failures.clear()

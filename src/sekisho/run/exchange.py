@@ -16,7 +16,7 @@ from sekisho.run.ledger import Ledger
 from sekisho.run.run import Halted, Run
 from sekisho.run.scope import AgentScope
 from sekisho.run.second_chance import with_second_chance
-from sekisho.transcript import Delta, Failed, Finished, Message, Reply, Requested, Revised, Usage, new_id
+from sekisho.transcript import Delta, Exhausted, Failed, Message, Reply, Requested, Revised, Usage, new_id
 
 FILTERED = "[Removed: the provider's content filter refused it.]"
 
@@ -107,7 +107,7 @@ class _Attempts:
         except OverBudget as error:
             while scope.account is not error.account and scope.above:
                 scope = scope.above
-            scope.over_budget = Finished("exhausted", str(error), cause="budget")
+            scope.add(Exhausted(str(error)))
             raise Halted from None
 
 

@@ -4,6 +4,7 @@ Everything that the loop and the gate know about a run is folded from its entrie
 is resumed in another process knows exactly what the first one knew.
 """
 
+import dataclasses
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -12,7 +13,7 @@ from sekisho import transcript as t
 from sekisho.models.base import Request
 from sekisho.run import sizes
 from sekisho.run.account import charge
-from sekisho.run.calls import CallState, CallTree, Question
+from sekisho.run.calls import CallState, CallTree, Question, WaitingCall
 from sekisho.run.conversation import Conversation, with_remark
 from sekisho.run.labels import LabelLedger
 
@@ -29,6 +30,7 @@ class Ledger:
         self.calls = CallTree()
         self.labels = LabelLedger(self.calls)
         self.questions: dict[str, Question] = {}
+        self.waiting: dict[str, WaitingCall] = {}  # By id, until they are made again.
         self.succeeded: set[str] = set()
         self.specs: dict[str, t.ToolSpec] = {}
         self.changes = 0  # Goes up whenever a rule might now answer differently.
@@ -60,6 +62,19 @@ class Ledger:
     def open_within(self, parent: str) -> list[CallState]:
         """The calls with no result yet, at any depth under a parent."""
         return [state for state in self.open.values() if parent in self.calls.lineage(state.parent)]
+
+    def open_questions(self, parent: str = "") -> list[Question]:
+        """Those under a parent. At the top, that includes the ones that earlier steps and runs left open."""
+        left_open = [] if parent else [each.state for each in self.waiting.values()]
+        return [question for state in (*self.open_within(parent), *left_open) for question in state.open_questions]
+
+    def answered_calls(self) -> list[WaitingCall]:
+        """The waiting calls that need no more answers."""
+        return [each for each in self.waiting.values() if not each.state.open_questions]
+
+    def asker(self, call_id: str) -> CallState:
+        """The state that holds a call's questions."""
+        return self.waiting[call_id].state if call_id in self.waiting else self.calls[call_id]
 
     def calls_made(self, apart_from: t.Call | None = None) -> list[t.Call]:
         """The calls that completed, or may have. No call is counted against itself, or against its own repeat."""
@@ -125,6 +140,13 @@ class Ledger:
         side.add(shown)
         side.prompt = entry
 
+    def _on_imported(self, entry: t.Imported) -> None:
+        message = entry.message.replace(time=entry.time)
+        side = self._keep(message)
+        side.add(message)
+        side.turn_start += 1
+        self.labels.note_read("", getattr(message, "labels", ()))
+
     def _on_feedback(self, entry: t.Feedback) -> None:
         side = self._keep(entry)
         side.add(entry)
@@ -184,6 +206,9 @@ class Ledger:
         if entry.too_long and side.requested:
             side.too_long[side.requested.model] = entry.too_long
 
+    def _on_exhausted(self, entry: t.Exhausted) -> None:
+        self.conversations[entry.parent].exhausted = entry.reason
+
     def _on_reply(self, entry: t.Reply) -> None:
         side = self._keep(entry)
         if entry.usage.requests:
@@ -192,6 +217,10 @@ class Ledger:
                 self.usage[parent] += entry.usage
             side.answered_with = entry.usage
             side.calibrate(entry.usage.input_tokens)
+        for old_id, call in zip(entry.repeats, entry.calls, strict=False):  # Each brings its answers along.
+            _, state, side.agent = self.waiting.pop(old_id)
+            state.call, side.offered = state.call.replace(id=call.id), None
+            self.calls[call.id] = self.open[call.id] = state
         side.add_reply(entry, [self._track(call, entry.parent, from_model=True) for call in entry.calls])
 
     def _charge(self, parent: str, usage: t.Usage) -> None:
@@ -220,7 +249,7 @@ class Ledger:
             self.changes += state.in_doubt
 
     def _on_decision(self, entry: t.Decision) -> None:
-        state, question = self.calls[entry.call_id], self.questions[entry.question or entry.call_id]
+        state, question = self.asker(entry.call_id), self.questions[entry.question or entry.call_id]
         if state.phase == "duplicate":  # The answer is about the earlier write. From here on, this call stands for it.
             for earlier in self.unresolved_like(question.call):
                 self._unresolved.remove(earlier)
@@ -229,7 +258,8 @@ class Ledger:
         self.changes += 1
 
     def _on_withdrawn(self, entry: t.Withdrawn) -> None:
-        self.calls[entry.call_id].close_question(self.questions[entry.question], entry)
+        self.asker(entry.call_id).close_question(self.questions[entry.question], entry)
+        self.waiting.pop(entry.call_id, None)  # Only a fork withdraws such a question. The call stays the original's.
 
     def _on_called(self, entry: t.Called) -> None:
         state = self._track(entry.call, entry.parent)
@@ -244,6 +274,8 @@ class Ledger:
     def _on_toolresult(self, entry: t.ToolResult) -> None:
         state = self._track(t.Call(entry.call_id, entry.name), entry.parent)
         del self.open[entry.call_id]
+        if entry.status == "waiting" and state.open_questions:
+            self._leave_waiting(state)
         state.end(entry, self._latest)
         if entry.status in ("ok", "withheld", "uncertain"):
             self._completed[entry.call_id] = state.call
@@ -251,11 +283,20 @@ class Ledger:
             self._unresolved.append(state.call)
         elif entry.status == "ok":
             self.succeeded.add(entry.name)
+            if state.called and state.called.handoff:
+                self.conversations[entry.parent].next_agent = state.called.handoff
         self.labels.note_result(state, entry)
         self.changes += state.called is not None or entry.status == "ok"
         if state.from_model:
             shown = with_remark(entry)
             self._keep(shown).add_result(shown)
+
+    def _leave_waiting(self, state: CallState) -> None:
+        side = self.conversations[state.parent]
+        assert side.open_reply
+        asked = next(call for call in side.open_reply.calls if call.id == state.call.id)
+        self.waiting[asked.id] = WaitingCall(asked, dataclasses.replace(state, children=[]), side.agent)
+        state.questions = ()
 
 
 _MAY_HAVE_HAPPENED = ("interrupted", "uncertain", "confirmed")

@@ -6,7 +6,6 @@ give the run's scope, and the caller then drives it through the loop, or leaves 
 
 import asyncio
 import contextlib
-import hashlib
 import itertools
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,27 +15,26 @@ import msgspec
 
 from sekisho.answers import Answers
 from sekisho.errors import DefinitionError, JournalError, SekishoError
-from sekisho.journal import codec
 from sekisho.journal.base import Journal, Writer, busy
 from sekisho.result import Result
-from sekisho.run import attachments, format1, questions
+from sekisho.run import format1, questions
 from sekisho.run import state as states
 from sekisho.run.account import Account
 from sekisho.run.answer import answer_of
 from sekisho.run.config import AgentConfig
+from sekisho.run.history import imported
 from sekisho.run.ledger import Ledger
 from sekisho.run.output import TEXT, Output, Stored, output_for
 from sekisho.run.results import abandon
-from sekisho.run.run import Halted, Listener, Run
+from sekisho.run.run import Halted, Listener, Run, pending_of
 from sekisho.run.scope import AgentScope
+from sekisho.run.start import NewRun, begin
+from sekisho.run.waiting import ANSWERED, run_to_answer_in
 from sekisho.text import valid_text
 from sekisho.transcript import (
-    Call,
     Decision,
     Entry,
-    File,
     Finished,
-    Reply,
     Requested,
     Resumed,
     Started,
@@ -47,37 +45,7 @@ from sekisho.transcript import (
 )
 
 OVER = ("done", "terminated", "exhausted")
-MAX_ID_CHARS = 256
 POLL_SECONDS = 0.25
-
-
-@dataclass(frozen=True)
-class NewRun:
-    """What a caller asks for. `Agent.run` describes each part."""
-
-    prompt: str
-    state: Any = None
-    thread: str | None = None
-    run_id: str | None = None
-    output: Any = None
-    files: Sequence[File] = ()
-
-    def check(self, config: AgentConfig) -> None:
-        if not isinstance(self.prompt, str) or not (self.prompt.strip() or self.files):
-            raise SekishoError(f"The prompt must be some text, not {self.prompt!r}.")
-        for name, value in {"thread": self.thread, "run_id": self.run_id}.items():
-            is_name = isinstance(value, str) and 0 < len(value) <= MAX_ID_CHARS and value.isprintable()
-            if value is not None and not is_name:
-                raise SekishoError(f"{name} must be printable text of 1 to {MAX_ID_CHARS} characters, not {value!r}.")
-        attachments.check(self.files, config)
-
-    def check_is(self, thread: str, ledger: Ledger) -> None:
-        """A run that has this id exists. Repeating the request is fine; using the id for another is not."""
-        prompt = ledger.conversations[""].prompt
-        if thread != (self.thread or thread):
-            raise JournalError(f"Run {self.run_id} exists already, in another thread. Choose another id.")
-        if prompt is None or prompt.text != valid_text(self.prompt):
-            raise JournalError(f"Run {self.run_id} exists already, with another prompt. Choose another id.")
 
 
 @dataclass
@@ -103,14 +71,13 @@ class Lifecycle:
         run_id = new.run_id or new_id(12)
         thread = known or new.thread or run_id
         async with self.journal.writer(thread) as writer:
-            if entries := entries_through(writer.entries, run_id):
-                scope = self._scope(Run(run_id, thread, writer, Ledger(entries), self.config.observers), new.output)
-                scope.run.listener = listener
+            if entries_through(writer.entries, run_id):
+                scope = self._reopen(run_id, thread, writer, new.output, new.deps, listener)
                 new.check_is(thread, scope.ledger)
-                if not queued:
+                if not (queued or is_over(scope)):
                     resume(scope)
             else:
-                run = Run(run_id, thread, writer, Ledger(writer.entries), self.config.observers, listener)
+                run = Run(run_id, thread, writer, Ledger(writer.entries), self.config.observers, listener, new.deps)
                 if queued and writer.entries and not run.ledger.conversations[""].finished:
                     raise busy(thread)
                 scope = AgentScope(run, self.config, output, state_type=state_type, account=account)
@@ -119,20 +86,37 @@ class Lifecycle:
                 yield scope
                 await save(scope.run)
             finally:
-                if not (new.thread or new.run_id or scope.ledger.open):
+                if not (new.thread or new.run_id or scope.ledger.open or scope.ledger.waiting):
                     self.journal.release(thread)
 
     @contextlib.asynccontextmanager
     async def hold(
-        self, run_id: str, output: Any = None, listener: Listener | None = None
+        self,
+        run_id: str,
+        listener: Listener | None = None,
+        *,
+        answers: Answers | None = None,
+        output: Any = None,
+        deps: Any = None,
     ) -> AsyncIterator[AgentScope]:
-        """Take the thread of a run that exists. What is added to the run is saved when the block ends."""
+        """Take the thread of a run that exists. What is added to the run is saved when the block ends.
+
+        Where `answers` are to questions that were left open, the scope is that of the run in which they belong.
+        """
         if (thread := await self.journal.thread_of(run_id)) is None:
             raise JournalError(f"There is no run {run_id} in this journal. To outlive a process, runs need journal=.")
         async with self.journal.writer(thread) as writer:
-            ledger = Ledger(entries_through(writer.entries, run_id))
-            yield (scope := self._scope(Run(run_id, thread, writer, ledger, self.config.observers, listener), output))
+            if answers and isinstance(answers, Mapping):
+                run_id = run_to_answer_in(writer.entries, answers) or run_id
+            yield (scope := self._reopen(run_id, thread, writer, output, deps, listener))
             await save(scope.run)
+
+    @contextlib.asynccontextmanager
+    async def resume(
+        self, run_id: str, answers: Answers | None, output: Any, deps: Any, listener: Listener | None = None
+    ) -> AsyncIterator[AgentScope]:
+        async with self.hold(run_id, listener, answers=answers, output=output, deps=deps) as scope:
+            yield resume(scope, answers)
 
     async def look(self, run_id: str) -> AgentScope:
         """A run as it stands, without taking its thread. Nothing can be added to it."""
@@ -192,6 +176,12 @@ class Lifecycle:
             self._state_types[state_type.__qualname__] = state_type
         return output, state_type
 
+    def _reopen(
+        self, run_id: str, thread: str, writer: Writer, output: Any, deps: Any, listener: Listener | None
+    ) -> AgentScope:
+        ledger = Ledger(entries_through(writer.entries, run_id))
+        return self._scope(Run(run_id, thread, writer, ledger, self.config.observers, listener, deps), output)
+
     def _scope(self, run: Run, output: Any) -> AgentScope:
         side = run.ledger.conversations[""]
         if not (side.started and side.prompt):
@@ -209,56 +199,70 @@ class ReadOnly(Writer):
 
 async def _begin_run(scope: AgentScope, writer: Writer, new: NewRun) -> None:
     """All is checked first, so that a mistake leaves the thread as it was."""
-    side = scope.conversation
-    given = states.admit(new.state, side.state, scope.state_type)
-    scope.account.check_prices(scope.config.models())
-    if side.started and not is_over(scope):
-        # A new prompt ends a run left paused or cut short, so that each of its calls has a result.
+    side, history = scope.conversation, imported(new.history or ())
+    if history and side.started:
+        raise SekishoError(f"Thread {scope.run.thread} has its own history. Give history= only to a new thread.")
+    scope.hand_to(side.next_agent)
+    state = states.admit(new.state, side.state, scope.first_state_type)
+    scope.account.check_prices(scope.first_config.models())
+    metadata = new.metadata_over(side.started)
+    if side.started:
         last = Run(side.started.run_id, scope.run.thread, writer, scope.ledger)
-        abandon(last, last.ledger.open.values(), reason := "The thread went on with a new prompt.")
-        last.add(Finished("terminated", reason, cause="new_prompt"))
+        if not is_over(scope):  # A new prompt ends a run left paused or cut short, so that each call has a result.
+            abandon(last, last.ledger.open.values(), reason := "The thread went on with a new prompt.")
+            last.add(Finished("terminated", reason, cause="new_prompt"))
+        for expiry in questions.expiries(last.ledger.open_questions()):
+            last.add(expiry)
         await save(last)
-    begin(scope, new.prompt, new.files, given)
+    begin(scope, User(valid_text(new.prompt), tuple(new.files)), state, metadata, history)
 
 
-def begin(scope: AgentScope, prompt: str, files: Sequence[File], state: dict[str, Any]) -> None:
-    """Open a turn, of a run or a sub-agent. A first tool that needs no arguments needs no model to call it."""
-    state_type = getattr(scope.state_type, "__qualname__", "")
-    scope.add(Started(scope.run.id, scope.config.name, state, state_type, scope.output.spec, codec.FORMAT))
-    scope.add(User(valid_text(prompt), tuple(files), attachments.remark_on(files, scope.config)))
-    if (first := scope.config.first_tool) and not first.schema.get("required"):
-        ids = (hashlib.sha256(f"{n}:{scope.id}".encode()).hexdigest()[:9] for n in itertools.count())
-        call_id = next(each for each in ids if each not in scope.ledger.calls)  # The same in a replay or a fork.
-        scope.add(Reply(calls=(Call(call_id, first.name),)))
+def resume(scope: AgentScope, answers: Answers | None = None) -> AgentScope:
+    """Record the answers that are new, and that the run goes on. Answers that are all repeats change nothing.
 
-
-def resume(scope: AgentScope, answers: Answers | None = None) -> None:
-    """Record the answers that are new, and that the run goes on. Answers that are all repeats change nothing."""
-    ledger, finished = scope.ledger, scope.conversation.finished
-    if is_over(scope) and isinstance(answers, Mapping):
-        answers = {key: answer for key, answer in answers.items() if not isinstance(answer, bool)}
+    A run that is over stays so. If a call that it left waiting now has its answers, this begins the run that makes it.
+    """
+    ledger, finished, was_over = scope.ledger, scope.conversation.finished, is_over(scope)
+    if was_over and isinstance(answers, Mapping):
+        answers = {key: each for key, each in answers.items() if key in ledger.questions or type(each) is not bool}
     decisions = questions.new_decisions(ledger, answers) if answers else []
     only_repeats = bool(answers) and not decisions
-    if is_over(scope) or (only_repeats and finished and finished.status == "paused"):
-        return
-    scope.account.check_prices(scope.config.models())
+    if not scope.run.is_latest or (only_repeats and finished and finished.status == "paused"):
+        return scope
+    answered = {decision.question for decision in decisions}
+    decisions += questions.expiries(each for each in ledger.open_questions() if each.id not in answered)
     _check_tools(scope, decisions)
-    scope.add(Resumed())
+    if not was_over:
+        scope.account.check_prices(scope.first_config.models())
+        scope.add(Resumed())
     for decision in decisions:
         scope.run.add(decision, ledger.calls[decision.call_id].parent)
+    return _follow_up(scope) if was_over and ledger.answered_calls() else scope
+
+
+def _follow_up(last: AgentScope) -> AgentScope:
+    assert last.conversation.started
+    metadata, last.run.id = last.conversation.started.metadata, new_id(12)
+    scope = AgentScope(last.run, last.first_config, last.output, state_type=last.first_state_type)
+    scope.hand_to(scope.conversation.next_agent)
+    begin(scope, User(ANSWERED, from_runtime=True), {}, metadata)
+    return scope
 
 
 def _check_tools(scope: AgentScope, decisions: Sequence[Decision]) -> None:
     """An agent that lacks a waiting call's tool would end the call unmade, and use up its approval."""
     ledger = scope.ledger
-    for state in ledger.open.values():
+    calls = [(state, scope.config) for state in ledger.open.values()]
+    calls += [(each.state, scope.team.get(each.agent, scope.first_config)) for each in ledger.waiting.values()]
+    for state, config in calls:
         own = [decision for decision in decisions if decision.call_id == state.call.id]
-        if (tools := scope.config.tools_beside(state, ledger.calls)) is None:
+        is_at_stake = bool(own) if state.call.id in ledger.waiting else bool(state.questions or state.called)
+        if (tools := config.tools_beside(state, ledger.calls)) is None:
             continue
         if tool := tools.get(state.call.name):
             for decision in own:
                 questions.check_edit(tool, ledger.questions[decision.question], decision)
-        elif (state.questions or state.called) and not any(_ends_call(ledger, decision) for decision in own):
+        elif is_at_stake and not any(_ends_call(ledger, decision) for decision in own):
             assert scope.conversation.started
             raise SekishoError(
                 f"Run {scope.run.id} is in the middle of a call of {state.call.name}, and this agent has no such tool. "
@@ -305,8 +309,10 @@ def result_of(scope: AgentScope) -> Result[Any]:
     if finished.status == "cancelled" or finished.status == "failed":
         raise SekishoError(f"Run {run.id} ended as {finished.status}. It can be resumed. {finished.reason}".strip())
     answer = answer_of(scope, finished) if finished.status == "done" else None
-    pending = tuple(each.replace(call=run.typed(each.call), id=each.id or each.call.id) for each in finished.pending)
-    state, entries = states.load(scope.conversation.state, scope.state_type), tuple(run.ledger.entries)
+    is_waiting = finished.status == "paused" or bool(run.ledger.waiting)
+    still_open = run.ledger.open_questions() if is_waiting else []
+    pending = tuple(pending_of(each).replace(call=run.typed(each.call)) for each in still_open)
+    state, entries = states.load(scope.conversation.state, scope.first_state_type), tuple(run.ledger.entries)
     usage = run.ledger.usage[""]
     return Result(finished.status, finished.reason, run.id, run.thread, usage, state, entries, pending, answer)
 

@@ -36,6 +36,10 @@ class Output:
         """An answer that came from code, such as a final tool's result. One that was `validated` is not transformed."""
         return value
 
+    def unwrap(self, data: Any) -> Any:
+        """JSON data as a model wrote it, without the object that was only there for the provider."""
+        return _unwrap(data, self.spec is not None and self.spec.name == _WRAPPED)
+
     def dump(self, value: Any) -> Any:
         return value if type(value) is str and value.isascii() else to_data([value])[0]
 

@@ -1,7 +1,8 @@
 """Asking about a call, and taking the answers. An answer belongs to one question, and counts once."""
 
+import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pydantic_core
@@ -49,7 +50,7 @@ def ask_if_it_happened(run: Run, state: CallState, reason: str = INTERRUPTED) ->
 
 
 def _gist(verdict: Verdict) -> tuple[object, ...]:
-    return verdict.kind, verdict.role, verdict.reasons or (verdict.reason,)
+    return verdict.kind, verdict.role, verdict.pauses, verdict.reasons or (verdict.reason,)
 
 
 def new_decisions(ledger: Ledger, answers: Answers) -> list[Decision]:
@@ -67,6 +68,16 @@ def new_decisions(ledger: Ledger, answers: Answers) -> list[Decision]:
         if decisions.setdefault(question.id, decision) != decision:
             raise SekishoError(f"Question {question.id} is given two answers. Choose one.")
     return list(decisions.values())
+
+
+def expiries(questions: Iterable[Question]) -> list[Decision]:
+    return [Decision(each.call.id, False, each.id, expired=True) for each in questions if _has_expired(each)]
+
+
+def _has_expired(question: Question) -> bool:
+    if question.decision:
+        return question.decision.expired
+    return question.is_open and question.verdict.expires is not None and question.verdict.expires <= time.time()
 
 
 def decision_for(question: Question, answer: object) -> Decision:
@@ -133,6 +144,8 @@ def _meant_by_boolean(state: CallState, answer: bool) -> Question | None:
 
 def _is_news(question: Question, decision: Decision) -> bool:
     """False for an answer that is sent again, or that comes after its question was closed unanswered."""
+    if decision.answer and _has_expired(question):
+        raise SekishoError(f"Question {question.id} has expired, so its call is not made. Resume without this answer.")
     if (first := question.decision) is None:
         return question.is_open
     if (first.answer, first.args, first.value) != (decision.answer, decision.args, decision.value):
@@ -146,7 +159,7 @@ def _not_pending(ledger: Ledger, key: str) -> SekishoError:
         return SekishoError(
             f"{key} is the id of a call, which takes only True or False. A typed answer goes under pending.id."
         )
-    waiting = [question.id for state in ledger.open.values() for question in state.open_questions]
+    waiting = [question.id for question in ledger.open_questions()]
     return SekishoError(f"{key} is not pending. Pending: {', '.join(waiting) or 'none'}.")
 
 

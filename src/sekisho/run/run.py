@@ -64,9 +64,13 @@ class Run:
         ledger: Ledger,
         observers: Sequence[Observer] = (),
         listener: Listener | None = None,
+        deps: Any = None,
     ) -> None:
         self.id, self.thread, self.ledger, self.listener = run_id, thread, ledger, listener
-        self.failure: Exception | None = None  # Why the run must stop in a way that leaves it to be resumed.
+        self.deps = deps
+        self.is_latest = len(ledger.entries) == len(writer.entries)  # No later run of the thread follows it.
+        self.saved = len(ledger.entries)  # How many of the thread's entries are durable.
+        self.failure: BaseException | None = None  # Why the run must stop in a way that leaves it to be resumed.
         self.tools: dict[str, Tool] = {}  # Every tool met so far, to give stored arguments their types back.
         self.settling = asyncio.Lock()  # Held while a result passes its hooks, so they see each other's changes.
         self.asking = asyncio.Lock()  # A person is asked one thing at a time.
@@ -114,10 +118,11 @@ class Run:
             raise Halted
 
     async def _write(self) -> None:
-        entries, self._unsaved = self._unsaved, []
+        entries, self._unsaved, length = self._unsaved, [], len(self.ledger.entries)
         try:
             if entries and not self.lost_journal:
                 await self._writer.append(self.id, entries)
+                self.saved = length
         except Exception as error:
             self.failure = error if isinstance(error, JournalError) else JournalError(f"Cannot save the run: {error}")
         finally:
@@ -131,4 +136,4 @@ class Run:
 def pending_of(question: Question) -> Pending:
     asked = question.verdict
     assert asked.kind != "deny" and asked.kind != "terminate"
-    return Pending(question.call, asked.reason, asked.kind, question.id, asked.role, asked.schema)
+    return Pending(question.call, asked.reason, asked.kind, question.id, asked.role, asked.schema, asked.expires)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from sekisho.errors import DefinitionError
 from sekisho.harness.hooks import HOOKS
 from sekisho.run.account import Account
 from sekisho.run.calls import CallState
@@ -38,7 +39,8 @@ class AgentScope:
         shares_state: bool = False,
         account: Account | None = None,
     ) -> None:
-        self.run, self.ledger, self.config, self.output = run, run.ledger, config, output
+        self.run, self.ledger, self.output, self.team = run, run.ledger, output, config.team
+        self.first_config = config  # `config` is that of the agent that has the conversation now.
         above = caller.scope if caller else None
         self.above: AgentScope | None = above
         self.id = caller.parent if caller else ""
@@ -46,20 +48,31 @@ class AgentScope:
         self.as_caller = Caller(self, self.id, caller.write_lock if caller else asyncio.Lock(), {})
         self.conversation = run.ledger.conversations[self.id]
         self.state_id: str = above.state_id if above and shares_state else self.id  # Whose state it works on.
-        self.state_type: Any = state_type or config.state_type or (above.state_type if above else None)
-        self.approver: Approver | None = (above.approver if above else None) or config.approver
+        self.first_state_type: Any = state_type or config.state_type or (above.state_type if above else None)
         self.account: Account = self._open_account(above.account if above else account)
-        self.hooks, self._inheritance = self._hooks()
-        self.over_budget: Finished | None = None
         self.answer: Any = None  # As the caller gets it, once this process has seen the turn end.
-        run.tools |= config.reachable
+        self.hand_to(self.conversation.agent)
+
+    def hand_to(self, agent: str) -> None:
+        """Go on under this agent's model, tools and rules. The budget and the answer's type stay those of the run."""
+        if not (config := self.team.get(agent) if agent else self.first_config):
+            raise DefinitionError(
+                f"This thread was handed to {agent}, which {self.first_config.name} has no hand-off to. "
+                "Go on with it through the agent that it began with."
+            )
+        self.agent, self.config = agent, config
+        self.state_type: Any = (config is not self.first_config and config.state_type) or self.first_state_type
+        inherited = self.above.approver if self.above else None
+        self.approver: Approver | None = inherited or config.approver or self.first_config.approver
+        self.hooks, self._inheritance = self._hooks()
+        self.run.tools |= config.reachable
 
     def _open_account(self, above: Account | None) -> Account:
         side = self.conversation
         if side.started is None or side.started.run_id != self.run.id:  # The ledger's sums are the last run's.
-            return Account(self.config.budget, above, Usage())
+            return Account(self.first_config.budget, above, Usage())
         seconds_used = self.ledger.seconds - side.seconds_before
-        return Account(self.config.budget, above, self.ledger.charged[self.id], seconds_used)
+        return Account(self.first_config.budget, above, self.ledger.charged[self.id], seconds_used)
 
     def _hooks(self) -> tuple[dict[str, list[Hook]], dict[str, list[Hook]]]:
         hooks = {name: list(self.above._inheritance[name]) if self.above else [] for name in HOOKS}
@@ -90,7 +103,9 @@ class AgentScope:
         """Why this agent must stop for good, if it must."""
         if self.ledger.termination:
             return Finished("terminated", self.ledger.termination.reason, cause="rule")
-        return self.over_budget or (self.above.ending() if self.above else None)
+        if self.conversation.exhausted:
+            return Finished("exhausted", self.conversation.exhausted, cause="budget")
+        return self.above.ending() if self.above else None
 
     @property
     def must_halt(self) -> bool:

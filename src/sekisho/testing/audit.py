@@ -24,7 +24,7 @@ from sekisho.gate.offer import no_such_tool, offered, unmet_term
 from sekisho.gate.outcome import Held, Invalid, Refused
 from sekisho.gate.rules import pass_through, record_changes, state_changes
 from sekisho.gate.ruling import Ruling
-from sekisho.loop.prepare import prepare_step
+from sekisho.loop.prepare import choose_agent, prepare_step
 from sekisho.run import state as states
 from sekisho.run.calls import ASIDE
 from sekisho.run.config import AgentConfig
@@ -77,7 +77,9 @@ class Audit(t.Record, frozen=True):
         return "\n".join(lines)
 
 
-def audit(agent: Agent, recorded: Recorded, *, state: Any = None, tools: Iterable[ToolLike] = ()) -> Audit:
+def audit(
+    agent: Agent, recorded: Recorded, *, state: Any = None, tools: Iterable[ToolLike] = (), deps: Any = None
+) -> Audit:
     """Which recorded calls this agent's contracts and harness would refuse or hold. No tool and no model is run.
 
     Args:
@@ -85,13 +87,16 @@ def audit(agent: Agent, recorded: Recorded, *, state: Any = None, tools: Iterabl
             that failed, and text is a prompt that begins a new run of the thread.
         state: Laid over the state that the record begins with.
         tools: The contracts of steps that cannot be found in their workflow's own code.
+        deps: What the rules get as `ctx.deps`.
     """
-    return block_on(aaudit(agent, recorded, state=state, tools=tools))
+    return block_on(aaudit(agent, recorded, state=state, tools=tools, deps=deps))
 
 
-async def aaudit(agent: Agent, recorded: Recorded, *, state: Any = None, tools: Iterable[ToolLike] = ()) -> Audit:
+async def aaudit(
+    agent: Agent, recorded: Recorded, *, state: Any = None, tools: Iterable[ToolLike] = (), deps: Any = None
+) -> Audit:
     record = _read(recorded)
-    auditor = _Auditor(agent, [entry for _, entry in record], state, [to_tool(each) for each in tools])
+    auditor = _Auditor(agent, [entry for _, entry in record], state, [to_tool(each) for each in tools], deps)
     entered = in_run.set(True)  # So that a rule cannot call a tool directly either.
     try:
         for auditor.position, entry in record:
@@ -142,7 +147,7 @@ def _pair(position: int, item: Any) -> tuple[t.Call, Any]:
 class _Auditor:
     """One pass over a record."""
 
-    def __init__(self, agent: Agent, entries: Sequence[t.Entry], state: Any, tools: Sequence[Tool]) -> None:
+    def __init__(self, agent: Agent, entries: Sequence[t.Entry], state: Any, tools: Sequence[Tool], deps: Any) -> None:
         self.position = 0
         self.calls: dict[str, GatedCall] = {}
         self.refusals: dict[str, Refusal] = {}
@@ -150,7 +155,7 @@ class _Auditor:
         self._lifecycle, self._state, self._given = agent._lifecycle, state, tools
         self._started = {entry.call.id: entry for entry in entries if type(entry) is t.Called}
         self._own_state = {entry.parent for entry in entries if type(entry) is t.StateChange}
-        self._run = Run("", "audit", ReadOnly(), Ledger())
+        self._run = Run("", "audit", ReadOnly(), Ledger(), deps=deps)
         self._ledger = self._run.ledger
         self._scopes: dict[str, AgentScope] = {}
         self._steps: dict[Tool, dict[str, Tool]] = {}
@@ -203,6 +208,7 @@ class _Auditor:
         self._ledger.add(started.replace(state=state))
 
     async def _open_step(self, scope: AgentScope) -> None:
+        choose_agent(scope)
         with contextlib.suppress(Halted):
             await prepare_step(scope)
         self._stopped[scope.id], self._ledger.termination = self._ledger.termination, None
@@ -212,7 +218,7 @@ class _Auditor:
         scope = self._scopes[reply.parent]
         if scope.conversation.offered is None:  # No model wrote it.
             await self._open_step(scope)
-        self._ledger.add(reply)
+        self._ledger.add(reply.replace(repeats=()))  # Its calls are judged as new ones.
         waiting = self._waiting[reply.parent] = []
         for call in reply.calls if reply.stop == "done" else ():
             tool = scope.config.tools.get(call.name)

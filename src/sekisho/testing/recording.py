@@ -52,6 +52,7 @@ class Recording:
         self.marks: defaultdict[str, list[Entry]] = defaultdict(list)  # By call: what it disabled and read as it ran.
         self.answers: defaultdict[tuple[str, str, str], deque[Decision]] = defaultdict(deque)  # By call, kind and role.
         self.lost: Counter[str] = Counter()  # By parent: charged attempts that no exchange has followed.
+        self.late_answers: list[tuple[int, str, Decision]] = []  # To waiting calls: after how many replies, and role.
         self._step = 0
         self._keep: dict[str, int] = {}
         effects: list[tuple[int, Entry]] = []
@@ -62,6 +63,7 @@ class Recording:
                 effects.append((position, entry))
             else:
                 effects = []
+        self.replies = len(self.exchanges[""])
 
     def _note(self, entry: Entry, effects: list[tuple[int, Entry]]) -> None:
         scope, calls = entry.parent, self.ledger.calls
@@ -93,7 +95,10 @@ class Recording:
                 self.exchanges[scope][-1].refusal = self.exchanges[scope][-1].refusal or entry
             case Decision():
                 asked = self.ledger.questions[entry.question or entry.call_id].verdict
-                if asked.kind != "uncertain" or not calls[entry.call_id].called:  # No write is cut short in a replay.
+                if entry.call_id in self.ledger.waiting:
+                    if not self.ledger.conversations[""].finished:  # Else it is for the next run.
+                        self.late_answers.append((len(self.exchanges[""]), asked.role, entry))
+                elif asked.kind != "uncertain" or not calls[entry.call_id].called:  # No write is cut short in a replay.
                     self.answers[entry.call_id, asked.kind, asked.role].append(entry)
 
     def _exchange(self, scope: str, outcome: Reply | ModelError) -> None:

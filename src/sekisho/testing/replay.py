@@ -23,11 +23,12 @@ from sekisho.loop.loop import drive
 from sekisho.models import ContentFilterError, ContextLengthError, Model, ModelError, Request
 from sekisho.models.billing import after_failure
 from sekisho.models.errors import billed
-from sekisho.run import format1, lifecycle
+from sekisho.run import format1
 from sekisho.run.calls import CallState
 from sekisho.run.ledger import Ledger
 from sekisho.run.run import E, Halted, Run
 from sekisho.run.scope import AgentScope
+from sekisho.run.start import begin
 from sekisho.testing.recording import Exchange, Recording, ending_text, request_text, result_text, runs_text
 from sekisho.testing.wording import Wording
 from sekisho.text import clip
@@ -40,12 +41,14 @@ from sekisho.transcript import (
     Entry,
     File,
     Finished,
+    Imported,
     Message,
     Pending,
     Reply,
     Requested,
     Resumed,
     ToolResult,
+    User,
     Verdict,
     run_starts,
 )
@@ -68,15 +71,17 @@ class Difference:
         return "\n".join([f"Step {self.step}: {self.where} differs (- recorded, + replayed).", *shown])
 
 
-def replay(agent: Agent, transcript: Sequence[Entry], *, output: Any = None) -> Difference | None:
+def replay(agent: Agent, transcript: Sequence[Entry], *, output: Any = None, deps: Any = None) -> Difference | None:
     """Replay the last run of a transcript, and report the first difference, or None.
 
     Replies, results and decisions come from the record. Guards, hooks, view policies and workflows really run.
     """
-    return block_on(areplay(agent, transcript, output=output))
+    return block_on(areplay(agent, transcript, output=output, deps=deps))
 
 
-async def areplay(agent: Agent, transcript: Sequence[Entry], *, output: Any = None) -> Difference | None:
+async def areplay(
+    agent: Agent, transcript: Sequence[Entry], *, output: Any = None, deps: Any = None
+) -> Difference | None:
     if not (starts := list(run_starts(transcript if isinstance(transcript, Sequence) else ()))):
         raise SekishoError("There is no run to replay. Pass result.transcript, or what read_export(path) gives.")
     earlier = transcript[: starts[-1]]
@@ -87,10 +92,14 @@ async def areplay(agent: Agent, transcript: Sequence[Entry], *, output: Any = No
     config = replace(config, approver=replayer.answer, budget=replace(config.budget, seconds=None))
     answer, state_type = agent._lifecycle.types_of(side.started, output)
     async with open_journal(None).writer("replay") as writer:
-        run = Run(side.started.run_id, "replay", writer, Ledger(earlier), (), replayer.compare)
+        run = Run(
+            side.started.run_id, side.started.thread or "replay", writer, Ledger(earlier), (), replayer.compare, deps
+        )
         run.replay = replayer
         replayer.scope = scope = AgentScope(run, config, answer, state_type=state_type)
-        lifecycle.begin(scope, side.prompt.text, side.prompt.files, side.started.state)
+        scope.hand_to(scope.conversation.next_agent)
+        history = [entry for entry in transcript[starts[-1] :] if isinstance(entry, Imported)]
+        begin(scope, side.prompt, side.started.state, side.started.metadata, history)
         if started := scope.conversation.started:  # Idempotency keys are made from this time.
             scope.conversation.started = started.replace(time=side.started.time)
         while True:
@@ -222,6 +231,8 @@ class _Replayer:
 
     def compare(self, entry: Entry | Delta) -> None:
         record, calls = self._record, self.scope.ledger.calls
+        if record.late_answers and isinstance(entry, User | ToolResult):
+            self._answer_waiting_calls()
         match entry:
             case Requested(parent=""):
                 self._step += 1
@@ -244,6 +255,17 @@ class _Replayer:
                 if not any(self._record.answers[each.call.id, each.kind, each.role] for each in entry.pending):
                     self._check("the ending", record.ending, ending_text(entry))
 
+    def _answer_waiting_calls(self) -> None:
+        """Answers to questions that were left open come after as many replies as they did."""
+        record, ledger = self._record, self.scope.ledger
+        for late in list(record.late_answers):
+            replies, role, decision = late
+            if decision.call_id in ledger.waiting and replies <= record.replies - len(record.exchanges[""]):
+                record.late_answers.remove(late)
+                for question in ledger.asker(decision.call_id).open_questions:
+                    if question.is_open and question.verdict.role == role:
+                        self.scope.add(decision.replace(question=question.id))
+
     def _run_out(self, replayed: str) -> NoReturn:
         self._check("the ending", self._record.ending, replayed)
         raise Halted
@@ -255,7 +277,7 @@ class _Replayer:
             self._stop()
 
     def _stop(self) -> None:
-        self._stopped, self.scope.over_budget = True, Finished("exhausted", "The replay is over.")
+        self._stopped, self.scope.conversation.exhausted = True, "The replay is over."
 
 
 def _as_returned(tool: Tool, result: ToolResult) -> Any:

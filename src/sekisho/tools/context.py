@@ -1,22 +1,22 @@
 """What a tool, guard, hook or view policy can see of its run, and do to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, NoReturn
 
 from typing_extensions import TypeForm, TypeVar
 
 from sekisho.errors import DefinitionError
+from sekisho.tools.contract import Tool, ToolLike
+from sekisho.tools.injected import Injected
 from sekisho.transcript import Call, Entry, Label, Usage
 
-if TYPE_CHECKING:
-    from sekisho.tools.contract import Tool, ToolLike
-
 State = TypeVar("State", default=Any)
+Deps = TypeVar("Deps", default=Any)
 T = TypeVar("T")
 
 
-class Context(ABC, Generic[State]):
+class Context(Injected, ABC, Generic[State, Deps]):
     """Ask for one with a parameter of this type. Models never see that parameter."""
 
     __slots__ = ()
@@ -25,6 +25,20 @@ class Context(ABC, Generic[State]):
     @abstractmethod
     def state(self) -> State:
         """A private copy of the state. What a tool or hook changes in it is recorded when it returns."""
+
+    @property
+    def deps(self) -> Deps:
+        """What was given as `deps=` to the call that started or resumed the run. It is live, and never stored."""
+        raise NotImplementedError
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """The run's `metadata=`, laid over that of the thread's earlier runs."""
+        raise NotImplementedError
+
+    @property
+    def thread(self) -> str:
+        raise NotImplementedError
 
     @property
     @abstractmethod
@@ -40,7 +54,7 @@ class Context(ABC, Generic[State]):
 
     @property
     @abstractmethod
-    def tool(self) -> "Tool":
+    def tool(self) -> Tool:
         """The contract of the call in question."""
 
     @property
@@ -85,14 +99,18 @@ class Context(ABC, Generic[State]):
         """Refuse this call, result, change or answer. The model is told why, and goes on."""
 
     @abstractmethod
-    def require_approval(self, reason: str, *, role: str = "") -> None:
+    def require_approval(
+        self, reason: str, *, role: str = "", wait: bool = True, expires_in: float | None = None
+    ) -> None:
         """Let this call run only once a person has approved its arguments, for this reason.
 
         Each `role` is a question of its own. In a guard this returns, so that the checks after it still apply. In a
-        tool it returns only if approved.
+        tool it returns only if approved. With `wait=False`, a guard leaves its question open and the conversation goes
+        on; inside a workflow, a sub-agent or a program the run pauses all the same. After `expires_in` seconds, the
+        question counts as rejected.
         """
 
-    def ask(self, question: str, answer_type: TypeForm[T], *, role: str = "") -> T:
+    def ask(self, question: str, answer_type: TypeForm[T], *, role: str = "", expires_in: float | None = None) -> T:
         """In a tool, pause until someone answers with a value of this type. The tool then starts again from the top."""
         raise DefinitionError("ctx.ask is for tools. A rule can use ctx.require_approval.")
 
@@ -101,7 +119,7 @@ class Context(ABC, Generic[State]):
         """End the run, with all its sub-agents. Nothing more starts."""
 
     @abstractmethod
-    async def call(self, tool: "ToolLike | str", /, **args: Any) -> Any:
+    async def call(self, tool: ToolLike | str, /, **args: Any) -> Any:
         """Call a tool through the gate, and return its result or raise `ToolError`.
 
         After a pause or a crash the calling tool starts again from the top, and its finished calls are answered from
@@ -109,5 +127,5 @@ class Context(ABC, Generic[State]):
         """
 
     @abstractmethod
-    def compensate(self, tool: "ToolLike | str", /, **args: Any) -> None:
+    def compensate(self, tool: ToolLike | str, /, **args: Any) -> None:
         """Name the call that undoes the step just made. If this tool then fails, such calls run, newest first."""

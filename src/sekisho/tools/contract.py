@@ -88,6 +88,7 @@ class Tool:
     _quarantined: bool = False
     _subagent: Any = None
     _takes_file: Callable[[File], bool] | None = None  # Whether a file of a prompt is copied to this sandbox.
+    _handoff: Any = None  # The configuration, or just the name, of the agent that it hands over to.
     _shares_files: bool = False  # It can read what other such tools wrote. Tools that run code always can.
 
     def __post_init__(self) -> None:

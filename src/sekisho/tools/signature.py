@@ -13,9 +13,9 @@ from typing import Any, Self
 
 from sekisho.errors import DefinitionError
 from sekisho.tools.arguments import Parameter
-from sekisho.tools.context import Context
 from sekisho.tools.data import drained
 from sekisho.tools.docstring import Docstring, read_docstring
+from sekisho.tools.injected import Injected
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _UNRESOLVED = (NameError, AttributeError, SyntaxError, TypeError)
@@ -40,7 +40,7 @@ class Callback:
     def name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
-    def keywords(self, args: Mapping[str, Any], ctx: Context) -> dict[str, Any]:
+    def keywords(self, args: Mapping[str, Any], ctx: Injected) -> dict[str, Any]:
         chosen = dict(args) if self.names is None else {name: args[name] for name in self.names if name in args}
         return chosen | {self.context: ctx} if self.context else chosen
 
@@ -186,7 +186,7 @@ def _allows_context(annotation: Any) -> bool:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType, typing.Annotated):
         return any(map(_allows_context, arguments))
-    return (origin or annotation) is Context
+    return isinstance(kind := origin or annotation, type) and issubclass(kind, Injected)
 
 
 def _parameter(tool: str, function: Callable[..., Any], parameter: inspect.Parameter, about: str | None) -> Parameter:

@@ -1,0 +1,43 @@
+"""Questions that are left open while the conversation goes on.
+
+Such a call gets the result "waiting", so that the model can go on, and the ledger keeps its questions. Once they are
+answered, the runtime makes the call again at the start of the thread's next step. It brings its answers along, and
+passes the gate like any other.
+"""
+
+import hashlib
+from collections.abc import Collection, Sequence
+
+from sekisho.run.scope import AgentScope
+from sekisho.transcript import Entry, Reply, ToolResult, Verdict, begins_run
+
+ANSWERED = "[A call that was waiting for a person has had its answer. Report what comes of it.]"
+
+
+def repeat_answered(scope: AgentScope) -> Reply | None:
+    """The reply that makes the current agent's answered calls again, if there are any."""
+    if scope.above or not scope.ledger.waiting:
+        return None
+    if not (due := [each.asked for each in scope.ledger.answered_calls() if each.agent == scope.agent]):
+        return None
+    # The new ids are the same in a replay.
+    calls = tuple(call.replace(id=hashlib.sha256(call.id.encode()).hexdigest()[:9]) for call in due)
+    return scope.add(Reply(calls=calls, repeats=tuple(call.id for call in due)))
+
+
+def run_to_answer_in(entries: Sequence[Entry], questions: Collection[str]) -> str | None:
+    """For questions that were left open, the run that made their calls again, or else the thread's latest."""
+    asked: set[str] = set()  # The ids of their calls.
+    waiting: set[str] = set()
+    latest = repeated_in = None
+    for entry in entries:
+        if begins_run(entry):
+            latest = entry.run_id
+        elif type(entry) is Verdict and entry.call and entry.id in questions and not entry.pauses:
+            asked.add(entry.call.id)
+        elif type(entry) is ToolResult and entry.status == "waiting" and entry.call_id in asked:
+            waiting.add(entry.call_id)
+        elif type(entry) is Reply and waiting.intersection(entry.repeats):
+            waiting.difference_update(entry.repeats)
+            repeated_in = latest
+    return latest if waiting else repeated_in

@@ -1,0 +1,147 @@
+"""Approvals that outlive a message."""
+
+import time
+
+import pytest
+
+from sekisho import Agent, Approve, Context, Harness, Reject, SekishoError, tool
+from sekisho.models import UnavailableError
+from sekisho.testing import ScriptedModel, audit, replay
+from tests.checks import assert_valid, statuses
+from tests.service.shop import obeying, refunder, support
+
+
+def test_the_question_outlives_messages_and_processes_and_the_call_runs_once(tmp_path):
+    def agent():
+        return support(refunded, tmp_path / "runs.db")
+
+    refunded = []
+    asked = agent().run("refund 900", thread="t", metadata={"tenant": "north"})
+    assert asked.status == "done" and "waiting for a person's approval. Over $500." in asked.output
+    (question,) = asked.pending
+    assert agent().run("Any news?", thread="t").pending == (question,) and refunded == []
+    assert [each.pending.id for each in agent().journal.questions(role="staff")] == [question.id]
+
+    answers = {question.id: Approve(by="aoi")}
+    made = (last := agent()).resume(asked.run_id, answers)
+    assert (made.output, made.pending, refunded) == ("Seen: Refunded 900.", (), [900])
+    assert made.run_id != asked.run_id and last.journal.info(made.run_id).metadata == {"tenant": "north"}
+    assert_valid(last.model.requests[-1])
+
+    agent().run("Thanks.", thread="t")
+    assert agent().resume(asked.run_id, answers).run_id == made.run_id and refunded == [900]
+    assert agent().journal.questions() == [] and len(agent().journal.runs()) == 4
+    assert replay(agent(), asked.transcript) is replay(agent(), made.transcript) is None
+    assert {each.kind for each in audit(agent(), made.transcript).refusals} == {"approval"}
+
+
+@pytest.mark.parametrize(
+    ("answer", "state", "told", "made"),
+    [
+        (Reject("Out of warranty."), {}, "Out of warranty.", []),
+        (Approve(), {"frozen": True}, "The account is frozen.", []),
+        (Approve(args={"amount": 600}), {}, 'What ran was refund {"amount":600}', [600]),
+    ],
+)
+def test_the_call_is_judged_again_and_the_model_hears_what_came_of_it(answer, state, told, made):
+    agent = support(refunded := [])
+    asked = agent.run("refund 900", thread="t")
+    agent.run("Hello?", thread="t", state=state)
+    result = agent.resume(asked.run_id, {asked.pending[0].id: answer})
+    assert told in result.output and refunded == made and replay(agent, result.transcript) is None
+
+
+def test_a_model_that_asks_again_does_not_get_a_second_refund():
+    agent = support(refunded := [])
+    asked = agent.run("refund 900", thread="t")
+    again = agent.run("refund 900", thread="t")
+    assert again.pending == asked.pending and statuses(again) == [("refund", "waiting")] * 2
+    agent.resume(again.run_id, {each.id: Approve() for each in again.pending})
+    assert refunded == [900]
+
+
+def test_the_customer_is_asked_now_and_two_other_roles_later():
+    class Confirm(Harness):
+        def before_tool(self, call, ctx):
+            ctx.require_approval("Sure?")
+            ctx.require_approval("Audit.", role="auditor", wait=False)
+
+    agent = support(refunded := []).replace(harness=[Confirm()])
+    paused = agent.run("refund 900", thread="t")
+    ids = {each.role: each.id for each in paused.pending}
+    assert (paused.status, ids.keys()) == ("paused", {"", "auditor", "staff"})
+    assert agent.resume(paused.run_id, {ids[""]: Approve()}).status == "done"
+    half = agent.resume(paused.run_id, {ids["staff"]: Approve()})
+    assert ([each.role for each in half.pending], refunded, len(agent.model.requests)) == (["auditor"], [], 2)
+    assert agent.resume(paused.run_id, {ids["auditor"]: Approve()}).output == "Seen: Refunded 900."
+    assert refunded == [900]
+
+
+def test_an_answer_does_not_end_a_later_run_that_is_paused():
+    move = tool(lambda: "Moved.", name="move", summary="Change the address.")
+    move.guard(lambda ctx: ctx.require_approval("Sure?"))
+    agent = support(refunded := [], tools=[move])
+    asked = agent.run("refund 900", thread="t")
+    paused = agent.run("move", thread="t")
+    still = agent.resume(asked.run_id, {asked.pending[0].id: Approve()})
+    assert (still.run_id, [each.call.name for each in still.pending], refunded) == (paused.run_id, ["move"], [])
+    done = agent.resume(paused.run_id, {still.pending[0].id: Approve()})
+    assert statuses(done)[-2:] == [("move", "ok"), ("refund", "ok")] and refunded == [900]
+    assert replay(agent, done.transcript) is None
+
+
+def test_an_outage_after_the_call_is_made_does_not_repeat_it():
+    agent = support(refunded := [])
+    asked = agent.run("refund 900", thread="t")
+    answers = {asked.pending[0].id: Approve()}
+    with pytest.raises(UnavailableError):
+        agent.replace(model=ScriptedModel(UnavailableError("Down."))).resume(asked.run_id, answers)
+    assert agent.resume(asked.run_id, answers).output == "Seen: Refunded 900." and refunded == [900]
+
+
+def test_a_tool_that_is_hidden_by_then_is_refused():
+    class Hide(Harness):
+        def before_prompt(self, prompt, ctx):
+            ctx.disable_tool("refund")
+
+    agent = support(refunded := [])
+    asked = agent.run("refund 900", thread="t")
+    result = agent.replace(harness=[Hide()]).resume(asked.run_id, {asked.pending[0].id: Approve()})
+    assert statuses(result)[-1] == ("refund", "denied") and refunded == []
+
+
+def test_an_agent_without_the_tool_cannot_use_up_the_answer():
+    agent = support(refunded := [])
+    asked = agent.run("refund 900", thread="t")
+    answers = {asked.pending[0].id: Approve()}
+    with pytest.raises(SekishoError, match="no such tool"):
+        agent.replace(tools=[]).resume(asked.run_id, answers)
+    assert agent.resume(asked.run_id, answers).status == "done" and refunded == [900]
+
+
+def test_inside_a_workflow_the_run_pauses():
+    refund = refunder(refunded := [])
+
+    @tool(effect="workflow")
+    async def settle(amount: int, ctx: Context) -> str:
+        """Settle."""
+        return await ctx.call(refund, amount=amount)
+
+    agent = Agent(obeying(), tools=[settle])
+    paused = agent.run("settle 900")
+    assert paused.status == "paused"
+    assert agent.resume(paused.run_id, {paused.pending[0].id: Approve()}).run_id == paused.run_id and refunded == [900]
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_question_that_has_expired_counts_as_rejected(wait, monkeypatch):
+    agent = support(refunded := [], wait=wait, expires_in=60)
+    asked = agent.run("refund 900", thread="t")
+    (question,) = asked.pending
+    assert agent.resume(asked.run_id).pending == (question,)
+    monkeypatch.setattr(time, "time", lambda: question.expires)
+    for _ in range(2):
+        with pytest.raises(SekishoError, match="has expired"):
+            agent.resume(asked.run_id, {question.id: Approve()})
+        result = agent.resume(asked.run_id) if wait else agent.run("Well?", thread="t")
+        assert result.pending == () and "Nobody answered in time" in str(result.transcript) and refunded == []
