@@ -136,6 +136,13 @@ def test_a_final_write_whose_result_cannot_be_the_answer_is_not_made_again():
     assert agent.run("Pay.", output=int).output == 9 and paid == [9]
 
 
+@linux
+def test_a_program_that_pauses_keeps_the_variables_of_an_earlier_one():
+    (pay := payer(paid := [])).guard(lambda amount, ctx: ctx.require_approval("Large.") if amount > 50 else None)
+    agent = agent_with([python(pay)], call("python", code="due = [9, 70, 4]"), call("python", code="[*map(pay, due)]"))
+    assert answer_all(agent, agent.run("Pay what is due.")).output == "ok" and paid == [9, 70, 4]
+
+
 def test_failures_are_counted_across_pauses():
     pay = payer(tries := [], *[ToolError("No.")] * 9, ask="Sure?")
     result = (agent := Agent(ScriptedModel(PAY, repeat=True), tools=[pay])).run("Pay.")

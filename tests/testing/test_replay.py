@@ -158,6 +158,14 @@ def test_a_new_approval_and_a_dropped_guard_are_differences(bank):
     assert replay(bank.agent, refused.transcript).recorded == "denied: Denied: Over the limit."
 
 
+def test_another_versions_description_of_one_of_sekishos_own_tools_is_no_difference():
+    agent = Agent(following(call("page", number=1), "Done."), tools=[page], context=[Offload()])
+    export = agent.journal.export(agent.run("Go.").run_id)
+    ours, theirs = (export.replace(words, b"Turn a leaf") for words in (b"Read a page of a result", b"Read a page."))
+    assert ours != export and replay(agent, read_export(ours)) is None
+    assert "-tool page: Turn a leaf" in str(replay(agent, read_export(theirs)))
+
+
 def test_a_new_cap_on_results_is_a_difference():
     long = tool(lambda: "x" * 500, name="long", summary="Say much.", effect="read")
     agent = Agent(following(call("long"), "Done."), tools=[long])
@@ -365,8 +373,8 @@ async def test_any_run_replays_the_same_wherever_it_was_cut_short(script, clerks
                 assert await areplay(agent, await journal.atranscript("r")) is None
         result = await see_through(agent_for(script, clerks_script, journal), "r", books)
         before = effects(books)
-        if result.status == "done":  # A model stuck on one failing call is counted afresh after an interruption.
-            assert await areplay(agent, result.transcript) is None
+        assert await areplay(agent, result.transcript) is None
+        if result.status == "done":
             changed = agent.replace(harness=hook(before_finish=lambda *_: "Bye."))
             assert (await areplay(changed, result.transcript)).replayed == 'done: "Bye."'
         assert effects(books) == before

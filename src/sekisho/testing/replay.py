@@ -160,10 +160,11 @@ class _Replayer:
         sent[exchange.keep :] = exchange.request.messages
         compared = min(exchange.keep, asked.keep if asked else 0)  # What both sides kept was the same last time.
         recorded, replayed = exchange.request, self.scope.ledger.request(parent)
+        tools = self._wording.tools_as_recorded(replayed, recorded, self.scope.run.tools)
         self._check(
             "the request",
             request_text(recorded.replace(messages=sent[compared:])),
-            request_text(replayed.replace(messages=replayed.messages[compared:])),
+            request_text(replayed.replace(messages=replayed.messages[compared:], tools=tools)),
         )
         if not isinstance(exchange.outcome, Reply):
             raise exchange.outcome

@@ -6,10 +6,13 @@ it then agree too. What the user's own tools and rules say is never replaced.
 
 from collections.abc import Mapping
 
+from sekisho.models import Request
 from sekisho.run.ledger import Ledger
 from sekisho.run.run import E
+from sekisho.testing.descriptions import is_reworded
 from sekisho.testing.recording import Exchange, Recording
-from sekisho.transcript import Call, Feedback, Finished, Reply, ToolResult, User, Verdict
+from sekisho.tools.contract import Tool
+from sekisho.transcript import Call, Feedback, Finished, Reply, ToolResult, ToolSpec, User, Verdict
 
 _OWN_RULES = {"approval", "before_tool", "contract", "disable_tool", "Flow.before_tool", "state", "view"}
 
@@ -40,6 +43,16 @@ class Wording:
                 if ending and ending.status == entry.status and ending.cause in ("", entry.cause):
                     return entry.replace(reason=ending.reason)
         return entry
+
+    def tools_as_recorded(self, request: Request, recorded: Request, tools: Mapping[str, Tool]) -> tuple[ToolSpec, ...]:
+        started, specs = self._record.ledger.conversations[""].started, {spec.name: spec for spec in recorded.tools}
+        assert started
+
+        def as_recorded(now: ToolSpec) -> ToolSpec:
+            then, tool = specs.get(now.name, now), tools.get(now.name)
+            return then if tool and then != now and is_reworded(tool, now, then, started.format) else now
+
+        return tuple(map(as_recorded, request.tools))
 
     def _same_result(self, result: ToolResult, ledger: Ledger) -> ToolResult | None:
         then, now = self._record.ledger.calls.get(result.call_id), ledger.calls.get(result.call_id)
