@@ -19,6 +19,8 @@ def test_doctor_fails_with_the_remedies_for_a_missing_key_and_a_broken_journal(s
     Path("notes.txt").write_text("These are not runs.")
     ran = sekisho("doctor", "--model", "anthropic:claude", "--journal", "notes.txt")
     assert ran.code == 1 and "Set ANTHROPIC_API_KEY" in ran.out and "is not a Sekisho journal" in ran.out
+    monkeypatch.delenv("GEMINI_API_KEY", raising=False)
+    assert "Set GEMINI_API_KEY" in sekisho("doctor", "--model", "gemini:gemini-2.5-flash").out
 
 
 def test_lint_passes_a_sound_agent(sekisho):

@@ -38,6 +38,7 @@ KEYS = {
     "chat": ("OPENAI_API_KEY", "OPENAI_BASE_URL"),
     "anthropic": ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL"),
     "azure": ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
+    **{vendor: (f"{vendor.upper()}_API_KEY",) for vendor in ("deepseek", "gemini", "groq", "mistral", "openrouter")},
 }
 ESSENTIAL = {("python", "runs"), ("setup", "model"), ("setup", "journal")}
 
