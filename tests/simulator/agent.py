@@ -1,0 +1,73 @@
+"""A scenario's agent, put together from new objects for each process."""
+
+from sekisho import Agent, Budget
+from sekisho.context import ShowState
+from sekisho.harness import Flow
+from tests.simulator.model import ScriptFollower
+from tests.simulator.people import approver_in
+from tests.simulator.rules import HOOKS, guard_for, policy_for
+from tests.simulator.tools import LEAF_TIMEOUT, Code, Leaf, evaluation_of
+
+
+def build_agent(process, *, has_approver):
+    scenario, tools = process.scenario, {}
+    for plan in scenario.tools:
+        tools[plan.name] = _tool(plan, process, {name: tools[name] for name in plan.uses})
+        for rule in scenario.rules_at(plan.name, "guard"):
+            tools[plan.name].guard(guard_for(rule, process, plan))
+    hooks = [HOOKS[rule.place](rule, process) for rule in scenario.rules if rule.place in HOOKS]
+    return Agent(
+        _models(process),
+        tools=tools.values(),
+        harness=[*hooks, *([Flow(untrusted=scenario.flow, private=scenario.flow)] if scenario.flow else [])],
+        context=_policies("", process),
+        budget=Budget(steps=scenario.max_steps, tokens=scenario.max_tokens, seconds=scenario.max_seconds),
+        journal=process.journal,
+        approver=approver_in(process) if has_approver else None,
+    )
+
+
+def _models(process):
+    first = ScriptFollower(process, "first", tokens_per_character=0.25)
+    return [first, ScriptFollower(process, "second", tokens_per_character=1.0)] if process.scenario.fallback else first
+
+
+def _policies(agent_name, process):
+    policies = [policy_for(rule, process) for rule in process.scenario.rules_at(agent_name, "policy")]
+    return [*policies, ShowState()] if process.scenario.shows_state else policies
+
+
+def _tool(plan, process, used):
+    match plan.kind:
+        case "workflow":
+            return Code(plan, process, used).workflow.replace(name=plan.name, timeout=plan.timeout)
+        case "program":
+            program = Code(plan, process, {name: name for name in used}).program
+            return program.replace(name=plan.name, timeout=plan.timeout, inner=tuple(used.values()))
+        case "agent":
+            policies, budget = _policies(plan.name, process), Budget(steps=plan.max_steps)
+            agent = Agent(_models(process), tools=used.values(), context=policies, budget=budget)
+            state = "private" if plan.private_state else "shared"
+            return agent.as_tool(name=plan.name, summary="Delegate.", state=state, timeout=plan.timeout)
+        case "quarantine":
+            return Agent(_models(process)).quarantine(*used.values(), name=plan.name, summary="Ask.", output=bool)
+    return _leaf(plan, process)
+
+
+def _leaf(plan, process):
+    code = Leaf(plan, process)
+    terms = ("idempotent", "untrusted", "private", "sends", "final", "max_calls", "requires")
+    leaf = (code.with_receipt if plan.final and process.scenario.output == "receipt" else code.plain).replace(
+        name=plan.name,
+        effect=plan.kind,
+        timeout=LEAF_TIMEOUT,
+        evaluation=_evaluate if plan.evaluated else None,
+        **{term: getattr(plan, term) for term in terms},
+    )
+    if plan.recovers:
+        leaf.recover(code.recover)
+    return leaf
+
+
+async def _evaluate(result):
+    return evaluation_of(result)

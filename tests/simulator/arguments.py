@@ -1,0 +1,60 @@
+"""The arguments and outputs of generated tools and agents."""
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+CAP = 45  # What a rewriting hook lowers each amount to.
+EDITED = 77  # The one amount that is left when a person edits a call.
+DOLLARS = 3
+
+
+class Price(BaseModel):
+    """Validating it twice gives a wrong value."""
+
+    cents: int
+
+    @field_validator("cents")
+    @classmethod
+    def from_dollars(cls, value):
+        return value * 100
+
+
+class Receipt(BaseModel):
+    """It is not read back from what it is written as."""
+
+    model_config = ConfigDict(frozen=True)
+    text: str = Field(serialization_alias="fullText")
+
+
+OUTPUTS = {"text": None, "receipt": Receipt, "receipts": list[Receipt]}
+
+
+def arguments_for(step, plan):
+    match plan and plan.kind:
+        case "agent":
+            return {"task": step.ref}
+        case "program":
+            return {"code": step.ref}
+        case "quarantine":
+            return {"ref": step.ref, "amounts": list(step.amounts), "question": step.ref}
+    match step.form:
+        case "as text":
+            return {"ref": step.ref, "amounts": [str(amount) for amount in step.amounts]}
+        case "invalid":
+            return {"ref": step.ref, "amounts": ["plenty"]}
+        case "with price":
+            return {"ref": step.ref, "amounts": list(step.amounts), "price": {"cents": DOLLARS}}
+    return {"ref": step.ref, "amounts": list(step.amounts)}
+
+
+def ref_of(args):
+    return args.get("ref") or args.get("task") or args["code"]
+
+
+def amounts_of(args, scenario):
+    """A sub-agent or a program takes only its ref, so rules judge it by the amounts of its step."""
+    return tuple(args["amounts"]) if "amounts" in args else scenario.steps[ref_of(args)].amounts
+
+
+def conversation_of(prompt):
+    """Every prompt and task begins with a ref."""
+    return prompt.split(maxsplit=1)[0]

@@ -1,0 +1,41 @@
+"""Simulated time and seeded randomness, for all that the runtime reads."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import random
+import secrets
+import time
+
+import looptime
+import pytest
+
+EPOCH = 1_800_000_000
+
+
+class SimulatedLoop(looptime.LoopTimeEventLoop, asyncio.SelectorEventLoop):
+    pass
+
+
+def run_simulated(seed, coroutine):
+    with asyncio.Runner(loop_factory=lambda: SimulatedLoop(start=0, noop_cycles=0)) as runner:
+        loop, ticks, randomness = runner.get_loop(), itertools.count(), random.Random(seed)
+        with pytest.MonkeyPatch.context() as patch, _without_logging():
+            patch.setattr(time, "monotonic", loop.time)
+            # As on a real machine, no two entries get the same time.
+            patch.setattr(time, "time", lambda: EPOCH + loop.time() + next(ticks) * 1e-6)
+            patch.setattr(secrets, "token_bytes", lambda count=32: randomness.randbytes(count))
+            patch.setattr(os, "urandom", randomness.randbytes)
+            return loop.run_until_complete(coroutine)
+
+
+@contextlib.contextmanager
+def _without_logging():
+    """Rules and tools fail on purpose here, and each failure would be logged with its traceback."""
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,178 @@
+"""The oracle's evidence: what the generated tools, rules, models and people did and saw, in their own words.
+
+Nothing here comes from the transcript.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+event = dataclass(slots=True, eq=False)
+
+_CANARY = re.compile(r"CANARY-(untrusted|private)")
+
+
+def canary(label):
+    """A word that a tool with this label puts into all that it gives out."""
+    return f"CANARY-{label}"
+
+
+def labels_in(text):
+    return frozenset(_CANARY.findall(text))
+
+
+@event
+class Prompted:
+    turn: str
+
+
+@event
+class Shown:
+    """A model got a request. `conversation` is the ref of the turn, or of the call that started the sub-agent."""
+
+    conversation: str
+    number: int
+    tokens: int
+    request: Any = field(repr=False)
+
+
+@event
+class Asked:
+    """A model or some code asked for a call. `labels` are those of the canaries that it had met by then."""
+
+    id: str
+    ref: str = field(repr=False)
+    tool: str
+    labels: frozenset
+    conversation: str = field(repr=False)
+    inside: "Asked | None" = field(repr=False)
+    reply_to: Shown | None = field(default=None, repr=False)
+
+    def lineage(self):
+        """This call, then each one that it is inside."""
+        call = self
+        while call:
+            yield call
+            call = call.inside
+
+
+@event
+class Judged:
+    """A rule looked at a call. `verdict` is "allow", "ask", "refuse", "terminate", "disable" or "rewrite"."""
+
+    call: Asked
+    rule: Any
+    amounts: tuple
+    verdict: str
+    reason: str = ""
+
+
+@event
+class Prepared:
+    """A rule that runs before each request did so, and disabled a tool for that step or none."""
+
+    conversation: str
+    rule: Any
+    disabled: str | None
+
+
+@event
+class Started:
+    call: Asked
+    tool: str
+    amounts: tuple
+    cents: int | None = None
+
+
+@event
+class Landed:
+    """A write took effect."""
+
+    call: Asked
+    tool: str
+    amounts: tuple
+
+
+@event
+class Ended:
+    call: Asked
+    tool: str
+
+
+@event
+class Recovered:
+    """A recovery function said that a write had taken effect."""
+
+    call: Asked
+    tool: str
+
+
+@event
+class Answered:
+    """A person saw a question. `answer` is "approve", "edit", "reject", "took effect" or "run again"."""
+
+    call: Asked
+    tool: str
+    answer: str
+    amounts: tuple
+    role: str | None
+    reason: str
+
+
+@event
+class Injected:
+    kind: str
+
+
+@event
+class Interrupted:
+    """A crash, a cancellation or an error stopped the run, so the latest events may have left no trace in it."""
+
+    cause: str
+
+
+@event
+class Returned:
+    """`run` or `resume` gave a result."""
+
+    status: str
+    reason: str
+    output: Any = field(repr=False)
+    state: Any = field(repr=False)
+
+
+@event
+class Broke:
+    """The library raised, hung or accepted something where it must not."""
+
+    kind: str
+    message: str
+
+
+@dataclass
+class Record:
+    scenario: Any
+    events: list = field(default_factory=list)
+    times: list = field(default_factory=list)
+    export: bytes = b""  # The journal at the end, which is only searched for text that must or must not be there.
+    gated_calls: int = 0
+
+    def __post_init__(self):
+        self._by_kind = {}
+
+    def add(self, event, time):
+        self.events.append(event)
+        self.times.append(time)
+        self._by_kind.setdefault(type(event), []).append(event)
+
+    def all(self, kind):
+        return self._by_kind.get(kind, [])
+
+    def runs(self):
+        """The events of each run."""
+        runs = []
+        for each in self.events:
+            if type(each) is Prompted:
+                runs.append([])
+            runs[-1].append(each)
+        return runs

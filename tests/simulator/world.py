@@ -1,0 +1,109 @@
+"""The world, which outlives crashes, and a process, which does not."""
+
+import asyncio
+import contextlib
+
+from sekisho import JournalError
+from sekisho.journal import open_journal
+from tests.simulator.record import Asked, Injected, Record
+
+
+class World:
+    def __init__(self, scenario, faults):
+        self.scenario, self.record = scenario, Record(scenario)
+        self.calls = {}  # The latest call with each ref.
+        self.landed = set()  # The refs of the writes that took effect.
+        self.keys = set()  # Their idempotency keys.
+        self.had_trouble = set()  # The network fails a write only once.
+        self.faults = {fault.moment: fault for fault in faults}
+        self.moments = 0
+        self.latest_fault = None
+        self.first_model_down = False
+        self.blackout_due = False
+
+    def note(self, event):
+        self.record.add(event, asyncio.get_running_loop().time())
+
+
+class Process:
+    """All that a generated agent does goes through its process. A dead one stores nothing and changes nothing."""
+
+    def __init__(self, world):
+        self.world, self.scenario = world, world.scenario
+        self.journal = open_journal(None)
+        self.alive = True
+        self.tasks = []  # The calls of `arun` and `aresume` that are under way.
+        self._disk_full = False
+
+    def note(self, event):
+        self.check_alive()
+        self.world.note(event)
+
+    def note_call(self, call_id, step, labels, *, by, reply_to=None):
+        """`by` is the ref of the turn or call whose script has the step."""
+        inside = self.world.calls.get(by)
+        conversation = by if reply_to else inside.conversation
+        labels = labels | inside.labels if inside else labels
+        self.note(call := Asked(call_id, step.ref, step.tool, labels, conversation, inside, reply_to))
+        self.world.calls[step.ref] = call
+
+    def check_alive(self):
+        if not self.alive:
+            raise asyncio.CancelledError
+
+    async def spend(self, seconds):
+        """Take some time, in which a fault may strike."""
+        if self._moment() or seconds:
+            await asyncio.sleep(seconds)
+        self.check_alive()
+
+    def watch_saves(self):
+        take = self.journal.writer
+
+        @contextlib.asynccontextmanager
+        async def writer(thread):
+            async with take(thread) as held:
+                append = held.append
+                held.append = lambda run_id, entries: self._save(append, run_id, entries)
+                if self.scenario.save_seconds:
+                    held.waits = True  # As a database's writer does.
+                yield held
+
+        self.journal.writer = writer
+
+    async def _save(self, append, run_id, entries):
+        self._moment()
+        if self.scenario.save_seconds:
+            await asyncio.sleep(self.scenario.save_seconds)
+        if self._disk_full:
+            self._disk_full = False
+            raise JournalError("The simulated disk is full.")
+        if self.alive:
+            await append(run_id, entries)
+            self._moment()
+
+    def _moment(self):
+        """Let the fault that is due strike. True if there was one."""
+        if not self.alive:
+            return False
+        world = self.world
+        fault, world.moments = world.faults.get(world.moments), world.moments + 1
+        if fault:
+            world.latest_fault = fault
+            world.note(Injected(fault.kind))
+            self._strike(fault.kind)
+        return bool(fault)
+
+    def _strike(self, kind):
+        match kind:
+            case "crash" | "cancel":
+                self.alive = kind != "crash"
+                for task in self.tasks:
+                    task.cancel()
+            case "disk full":
+                self._disk_full = True
+            case "outage":
+                self.world.first_model_down = not self.world.first_model_down
+                self.world.blackout_due = not self.scenario.fallback
+            case "blackout":
+                self.world.blackout_due = True
