@@ -5,7 +5,7 @@ from sekisho.context import ShowState
 from sekisho.harness import Flow
 from tests.simulator.model import ScriptFollower
 from tests.simulator.people import approver_in
-from tests.simulator.rules import HOOKS, guard_for, policy_for
+from tests.simulator.rules import HOOKS, Verifier, guard_for, policy_for
 from tests.simulator.tools import LEAF_TIMEOUT, Code, Leaf, evaluation_of
 
 
@@ -15,11 +15,13 @@ def build_agent(process, *, has_approver):
         tools[plan.name] = _tool(plan, process, {name: tools[name] for name in plan.uses})
         for rule in scenario.rules_at(plan.name, "guard"):
             tools[plan.name].guard(guard_for(rule, process, plan))
-    hooks = [HOOKS[rule.place](rule, process) for rule in scenario.rules if rule.place in HOOKS]
+    harness = _hooks("", process)
+    harness += [Flow(untrusted=scenario.flow, private=scenario.flow)] if scenario.flow else []
+    harness += [Verifier()] if scenario.verifier else []
     return Agent(
         _models(process),
         tools=tools.values(),
-        harness=[*hooks, *([Flow(untrusted=scenario.flow, private=scenario.flow)] if scenario.flow else [])],
+        harness=harness,
         context=_policies("", process),
         budget=Budget(steps=scenario.max_steps, tokens=scenario.max_tokens, seconds=scenario.max_seconds),
         journal=process.journal,
@@ -30,6 +32,11 @@ def build_agent(process, *, has_approver):
 def _models(process):
     first = ScriptFollower(process, "first", tokens_per_character=0.25)
     return [first, ScriptFollower(process, "second", tokens_per_character=1.0)] if process.scenario.fallback else first
+
+
+def _hooks(agent_name, process):
+    rules = [rule for rule in process.scenario.rules if rule.place in HOOKS and rule.owner == agent_name]
+    return [HOOKS[rule.place](rule, process) for rule in rules]
 
 
 def _policies(agent_name, process):
@@ -45,8 +52,13 @@ def _tool(plan, process, used):
             program = Code(plan, process, {name: name for name in used}).program
             return program.replace(name=plan.name, timeout=plan.timeout, inner=tuple(used.values()))
         case "agent":
-            policies, budget = _policies(plan.name, process), Budget(steps=plan.max_steps)
-            agent = Agent(_models(process), tools=used.values(), context=policies, budget=budget)
+            agent = Agent(
+                _models(process),
+                tools=used.values(),
+                harness=_hooks(plan.name, process),
+                context=_policies(plan.name, process),
+                budget=Budget(steps=plan.max_steps),
+            )
             state = "private" if plan.private_state else "shared"
             return agent.as_tool(name=plan.name, summary="Delegate.", state=state, timeout=plan.timeout)
         case "quarantine":

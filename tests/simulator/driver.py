@@ -1,10 +1,12 @@
 """The application around the agent: it sends prompts, relays questions, and carries on after each fault."""
 
 import asyncio
+import contextlib
 import itertools
 import traceback
 
 from sekisho import Agent, BusyError, JournalError, SekishoError
+from sekisho.journal import read_export
 from sekisho.models import UnavailableError
 from sekisho.testing import ScriptedModel
 from sekisho.transcript import ToolResult
@@ -29,6 +31,14 @@ class Broken(Exception):
     """The simulation cannot go on. Its arguments are a violation's kind and message."""
 
 
+@contextlib.contextmanager
+def _must_be_readable():
+    try:
+        yield
+    except Exception as error:
+        raise Broken("unreadable journal", f"{type(error).__name__}: {error}") from error
+
+
 def drive(scenario):
     """Play a scenario through, and give the record of it."""
     return run_simulated(scenario.seed, Driver(scenario).play())
@@ -46,20 +56,21 @@ class Driver:
         record = self.world.record
         try:
             await self.restart()
-            for self.turn in self.scenario.turns:
-                await self.see_through()
-            record.export = await self.copy_journal(Process(self.world))
-            entries = await self.process.journal.atranscript(thread=THREAD)
+            for turn in self.scenario.turns:
+                await self.see_through(turn)
+            record.export = await self.shut_down()
+            with _must_be_readable():
+                entries = read_export(record.export) if record.export else ()
             record.gated_calls = sum(type(entry) is ToolResult for entry in entries)
         except Broken as broken:
             self.world.note(Broke(*broken.args))
         self.process.alive = False
         return record
 
-    async def see_through(self):
-        self.world.note(Prompted(self.turn.ref))
-        self.sent, result = [], None
-        has_next_prompt = self.turn is not self.scenario.turns[-1]
+    async def see_through(self, turn):
+        self.world.note(Prompted(turn.ref))
+        self.turn, self.sent, result = turn, [], None
+        has_next_prompt = turn is not self.scenario.turns[-1]
         for _ in range(MAX_PAUSES):
             try:
                 result = await (self.react(result.pending, has_next_prompt) if result else self.send())
@@ -91,29 +102,22 @@ class Driver:
     async def restart(self):
         """Go on in a new process, which has only the bytes of the journal."""
         process = Process(self.world)
-        if self.process:
-            self.process.alive = False
-            await self.copy_journal(process)
+        if self.process and (export := await self.shut_down()):
+            with _must_be_readable():
+                await process.journal.arestore(export)
         process.watch_saves()
         self.process, self.started_here = process, set()
         self.agent = build_agent(process, has_approver=self.scenario.approver)
 
-    async def copy_journal(self, process):
-        try:
-            if not await self.process.journal.aruns(thread=THREAD, limit=1):
-                return b""
-            export = await self.process.journal.aexport(thread=THREAD)
-            await process.journal.arestore(export)
-        except Exception as error:
-            raise Broken("unreadable journal", f"{type(error).__name__}: {error}") from error
-        return export
+    async def shut_down(self):
+        """End the process, and give what its journal holds."""
+        self.process.alive = False
+        with _must_be_readable():
+            return await self.process.journal.aexport(thread=THREAD) if self.world.has_saved else b""
 
     async def send(self, answers=None, *, agents=None, may_raise=()):
         """Start or resume the run, with each of the agents at once. None if they raised what they may."""
         outcomes = await self.outcomes_of([self.request(agent, answers) for agent in agents or [self.agent]])
-        if not self.process.alive:
-            self.world.note(Interrupted("crash"))
-            raise Stopped
         for error in (each for each in outcomes if isinstance(each, BaseException)):
             if self.is_injected(error):
                 self.world.note(Interrupted(type(error).__name__))
@@ -145,6 +149,9 @@ class Driver:
         _, hanging = await asyncio.wait(tasks, timeout=MAX_SECONDS)
         if hanging:
             raise Broken("stuck", f"Run {self.turn.ref} waits for something that never comes.")
+        if not self.process.alive:
+            self.world.note(Interrupted("crash"))
+            raise Stopped
         return [asyncio.CancelledError() if task.cancelled() else task.exception() or task.result() for task in tasks]
 
 
@@ -196,9 +203,6 @@ async def wrong_agent(driver, pending):
 async def other_run(driver, pending):
     """The agent serves another thread first, with another type of output."""
     await driver.outcomes_of([driver.agent.arun("elsewhere", output=int, thread="another")])
-    if not driver.process.alive:
-        driver.world.note(Interrupted("crash"))
-        raise Stopped
     return await driver.send(driver.answers(pending))
 
 

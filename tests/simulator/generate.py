@@ -88,7 +88,9 @@ class Generator:
             max_tokens=self.maybe(1, "tokens", range(6_000, 30_000, 500)),
             max_seconds=self.maybe(0.4, "deadlines", [0.7, 1.5, 3.0]),
             fallback=self.chance(0.3) or self.chance(0.7, "tokens"),
-            padding=self.maybe(0.7, "tokens", [3_000, 6_000], 0),
+            first_model_steps=self.maybe(0.6, "tokens", range(1, 6)),
+            verifier=not has_final and self.chance(0.15),
+            padding=self.maybe(0.7, "tokens", [3_000, 6_000, 12_000], 0),
             model_quirk=self.maybe(0.01, None, ["float usage", "lone surrogate"]),
             save_seconds=self.maybe(0.4, None, [0.003, 0.07], 0.0),
             faults=tuple(self.fault(moments) for _ in range(self.random.choice([0, 1, 1, 2, 3, 5]))),
@@ -146,6 +148,8 @@ class Generator:
     def rule(self, name, kind):
         action, place = map(self.random.choice, RULES[kind])
         tool = self.random.choice(self.subjects(kind, place))
+        owners = [each for each in self.named("agent") if tool in self.plans[each].uses]
+        can_be_owned = owners and place in ("before_tool", *AFTER) and kind != "total"
         return Rule(
             name,
             place,
@@ -154,6 +158,7 @@ class Generator:
             over=self.random.choice([100, 150, 300] if kind == "total" else [0, 30, 60, 90]),
             target=self.random.choice([each for each in self.plans if each != tool]) if kind == "disable" else "",
             role=self.maybe(0.5, None, ["customer", "manager"]) if kind == "ask" else None,
+            owner=self.maybe(0.4, None, owners, "") if can_be_owned else "",
         )
 
     def subjects(self, kind, place):

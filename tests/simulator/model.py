@@ -1,11 +1,12 @@
 """A model that follows its script. What it replies depends only on the scenario and on the request."""
 
 import json
+import math
 from collections import Counter
 
 from sekisho import Call, Usage
 from sekisho.models import Model, UnavailableError
-from sekisho.transcript import Reply, ToolResult, User
+from sekisho.transcript import Feedback, Reply, ToolResult, User
 from tests.simulator.arguments import arguments_for, conversation_of, ref_of
 from tests.simulator.record import Shown, canary, labels_in
 
@@ -33,8 +34,8 @@ class ScriptFollower(Model):
         conversation = conversation_of(request.messages[start].text)
         if conversation not in self.scenario.scripts:  # A run on another thread.
             return Reply('{"value": 1}', usage=Usage(1, 1, 1))
-        self.fail_if_down()
         replies = [message for message in request.messages[start:] if type(message) is Reply]
+        self.fail_if_down(len(replies))
         text = text_of(request)
         usage = self.usage(text, request)
         self.process.note(shown := Shown(conversation, len(replies), usage.total_tokens, request))
@@ -49,16 +50,18 @@ class ScriptFollower(Model):
             self.process.note_call(call_id, step, labels, by=conversation, reply_to=shown)
             calls.append(Call(call_id, step.tool, arguments_for(step, self.scenario.plans.get(step.tool))))
         if not calls:
-            return Reply(self.answer(conversation, said), usage=usage)
+            was_sent_back = type(request.messages[-1]) is Feedback
+            return Reply(self.answer(conversation, f"{said} Checked." if was_sent_back else said), usage=usage)
         said += "\ud83d" if self.scenario.model_quirk == "lone surrogate" else ""
         stop = "length" if any(step.form == "cut off" for step in steps) else "done"
         return Reply(said, tuple(calls), stop=stop, usage=usage)
 
-    def fail_if_down(self):
+    def fail_if_down(self, steps):
         world = self.process.world
         self.process.check_alive()
         if self.scenario.fallback and self.name == "first":
-            if world.first_model_down or world.blackout_due:
+            has_given_up = steps >= (self.scenario.first_model_steps or math.inf)
+            if has_given_up or world.first_model_down or world.blackout_due:
                 raise UnavailableError(OUTAGE)
         elif world.blackout_due:
             world.blackout_due = False

@@ -55,6 +55,10 @@ class Asked:
             yield call
             call = call.inside
 
+    def within(self, agent_name):
+        """The call that started this sub-agent, if this call is inside one of that name."""
+        return next((each for each in self.lineage() if each.tool == agent_name), None)
+
 
 @event
 class Judged:

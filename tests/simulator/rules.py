@@ -126,6 +126,12 @@ class BeforeStateUpdate(RuleHarness):
             await apply(self.rule, self.process, {"ref": ref}, ctx)
 
 
+class Verifier(Harness):
+    async def before_finish(self, output, ctx):
+        if "Checked." not in str(output):
+            ctx.deny("Check it once more.")
+
+
 HOOKS = {
     "before_prompt": BeforePrompt,
     "before_tool": BeforeTool,

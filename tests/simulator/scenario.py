@@ -55,6 +55,7 @@ class Rule:
     over: int = 0
     target: str = ""  # The tool that it disables.
     role: str | None = None  # Whom it asks.
+    owner: str = ""  # For a hook on calls: the sub-agent whose harness has it, or "" for the top agent.
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,8 @@ class Scenario:
     max_tokens: int | None = None
     max_seconds: float | None = None
     fallback: bool = False
+    first_model_steps: int | None = None  # After so many steps of a conversation, the fallback takes over.
+    verifier: bool = False  # It sends each first answer back.
     padding: int = 0  # Characters added to each prompt.
     model_quirk: str | None = None  # "float usage" or "lone surrogate".
     save_seconds: float = 0.0

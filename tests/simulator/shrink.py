@@ -55,6 +55,7 @@ def _is_whole(scenario):
     """Whether every tool that it names is there, as in a generated scenario."""
     plans = scenario.plans
     named = {step.tool for step in scenario.steps.values()} | {rule.tool for rule in scenario.rules}
+    named |= {rule.owner for rule in scenario.rules}
     named |= {name for plan in scenario.tools for name in (*plan.uses, *plan.requires)}
     if not (scenario.turns and named <= {*plans, MISSING_TOOL, ""}):
         return False
@@ -63,5 +64,4 @@ def _is_whole(scenario):
         if inner and not inner <= {*plans[step.tool].uses, MISSING_TOOL}:
             return False
     rules_are_whole = all(rule.target for rule in scenario.rules if rule.action == "disable")
-    has_receipts = scenario.output != "receipts" or not any(plan.final for plan in scenario.tools)
-    return rules_are_whole and has_receipts and all(plan.uses for plan in scenario.tools if not plan.is_leaf)
+    return rules_are_whole and all(plan.uses for plan in scenario.tools if not plan.is_leaf)

@@ -74,7 +74,11 @@ class Leaf(ToolCode):
         if ctx.idempotency_key not in self.world.keys:
             return None
         self.process.note(Recovered(self.world.calls[ref], self.plan.name))
-        return "It went through."
+        return f"It went through. {self.canaries}"
+
+    @property
+    def canaries(self):
+        return " ".join(canary(label) for label in ("untrusted", "private") if getattr(self.plan, label))
 
     async def run(self, ref, amounts, ctx, price):
         step, call = self.world.scenario.steps[ref], self.world.calls[ref]
@@ -104,7 +108,7 @@ class Leaf(ToolCode):
 
     def conclude(self, ref, fate, ctx):
         """Give out the tool's canaries by the route that the fate chooses, and through the state."""
-        canaries = " ".join(canary(label) for label in ("untrusted", "private") if getattr(self.plan, label))
+        canaries = self.canaries
         recalled = ctx.state.get("note", "") if self.plan.reads_state else ""
         if self.plan.writes_state:
             ctx.state["count"] = ctx.state.get("count", 0) + 1

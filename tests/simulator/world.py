@@ -17,6 +17,7 @@ class World:
         self.had_trouble = set()  # The network fails a write only once.
         self.faults = {fault.moment: fault for fault in faults}
         self.moments = 0
+        self.has_saved = False
         self.latest_fault = None
         self.first_model_down = False
         self.blackout_due = False
@@ -80,6 +81,7 @@ class Process:
             raise JournalError("The simulated disk is full.")
         if self.alive:
             await append(run_id, entries)
+            self.world.has_saved = True
             self._moment()
 
     def _moment(self):

@@ -29,6 +29,8 @@ def starts(record):
 def rules_are_obeyed(record):
     for start, judged, approvals in starts(record):
         for rule in record.scenario.rules_at(start.tool, *BEFORE, "body"):
+            if rule.owner and not start.call.within(rule.owner):
+                continue
             said, where = judged.get(rule), f"{start.call.id} started with {start.amounts}"
             if said is None or said.amounts != start.amounts:
                 yield "unjudged arguments", f"{where}, and {rule.name} last saw {said and said.amounts}."
@@ -37,7 +39,7 @@ def rules_are_obeyed(record):
             elif said.verdict == "rewrite" and max(start.amounts) > CAP:
                 yield "rewrite lost", f"{where}, though {rule.name} lowered that."
             elif said.verdict == "ask" and not _approved(start, approvals, rule.role, said.reason):
-                yield "unapproved call ran", f"{where}, and {rule.role or 'nobody'} had no yes for {said.reason}."
+                yield "unapproved call ran", f"{where}, and nobody approved {said.reason} as {rule.role}."
 
 
 def _approved(start, approvals, role, reason):

@@ -26,9 +26,7 @@ class Switches:
             case Asked():
                 self.calls[event.ref] = event
             case Judged(verdict="disable", rule=rule):
-                # Every generated hook belongs to the top agent.
-                owner = event.call.conversation if rule.place in ("guard", "body") else self.turn
-                self.fresh[owner][rule.target] = rule
+                self.fresh[self.owner_of(rule, event.call)][rule.target] = rule
             case Prepared():
                 self.prepared[event.conversation][event.rule] = event.disabled
             case Shown(conversation=conversation):
@@ -39,6 +37,12 @@ class Switches:
                     self.settled[conversation] |= self.fresh.pop(conversation)
             case Interrupted():
                 self.fresh.clear()
+
+    def owner_of(self, rule, call):
+        """A hook disables for the agent whose harness has it, and a tool or its guard for the agent that called it."""
+        if rule.place in ("guard", "body"):
+            return call.conversation
+        return call.within(rule.owner).ref if rule.owner else self.turn
 
     def disabled_in(self, conversation):
         return self.settled[conversation] | ({} if self.parallel else self.fresh[conversation])
