@@ -35,6 +35,7 @@ class Process:
         self.alive = True
         self.tasks = []  # The calls of `arun` and `aresume` that are under way.
         self._disk_full = False
+        self._saving = asyncio.Lock()
 
     def note(self, event):
         self.check_alive()
@@ -63,6 +64,8 @@ class Process:
 
         @contextlib.asynccontextmanager
         async def writer(thread):
+            async with self._saving:  # A database finishes an append before it gives the thread to anyone else.
+                pass
             async with take(thread) as held:
                 append = held.append
                 held.append = lambda run_id, entries: self._save(append, run_id, entries)
@@ -75,7 +78,8 @@ class Process:
     async def _save(self, append, run_id, entries):
         self._moment()
         if self.scenario.save_seconds:
-            await asyncio.sleep(self.scenario.save_seconds)
+            async with self._saving:
+                await asyncio.sleep(self.scenario.save_seconds)
         if self._disk_full:
             self._disk_full = False
             raise JournalError("The simulated disk is full.")
