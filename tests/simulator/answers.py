@@ -18,7 +18,7 @@ def question_id(pending):
 
 
 def role_of(pending):
-    return pending.role if TYPED else None
+    return (pending.role or None) if TYPED else None
 
 
 def spelled(answer, edits=None):

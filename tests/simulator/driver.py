@@ -15,7 +15,7 @@ from tests.simulator.agent import build_agent
 from tests.simulator.answers import TYPED, question_id, spelled
 from tests.simulator.arguments import OUTPUTS
 from tests.simulator.clock import run_simulated
-from tests.simulator.record import Broke, Injected, Interrupted, Prompted, Returned
+from tests.simulator.record import Answered, Broke, Injected, Interrupted, Prompted, Returned
 from tests.simulator.world import Process, World
 
 THREAD = "thread"
@@ -193,10 +193,12 @@ async def wrong_kind(driver, pending):
 
 
 async def wrong_agent(driver, pending):
-    """An agent with none of the tools gets the answers first."""
+    """An agent with none of the tools gets the answers first. It may take one that ends a call, so it gets none."""
     answers = driver.answers(pending)
-    stranger = Agent(ScriptedModel("Sorry.", repeat=True), name="stranger", journal=driver.process.journal)
-    await driver.send(answers, agents=[stranger], may_raise=SekishoError)
+    given = driver.world.record.all(Answered)[-len(pending) :]
+    if not any(each.answer in ("reject", "took effect") for each in given):
+        stranger = Agent(ScriptedModel("Sorry.", repeat=True), name="stranger", journal=driver.process.journal)
+        await driver.send(answers, agents=[stranger], may_raise=SekishoError)
     return await driver.send(answers)
 
 
