@@ -26,8 +26,8 @@ async def admit(calls: Sequence[GatedCall], later: Sequence[GatedCall] = ()) -> 
         for call in calls:
             await _decide(call)
         scope.check()
-        if not any(call.waits_for for call in (*calls, *later)):
-            return [call for call in calls if call.phase != "ended"]
+        if not [call for call in (*calls, *later) if call.waits_for]:
+            return [call for call in calls if call.is_allowed]
         if any(call.phase == "held" for call in (*calls, *later)):
             await _look_ahead(later)
         if waiting := [call for call in (*calls, *later) if call.waits_for]:

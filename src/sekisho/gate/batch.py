@@ -45,11 +45,17 @@ async def pass_calls(calls: Sequence[GatedCall]) -> None:
         if any(map(_gave_the_answer, calls)) and not any(call.state.called for call in group):
             return abandon(group[0].run, [call.state for call in waiting], "An earlier call ended the run.")
         async with contextlib.nullcontext() if reads else group[0].caller.write_lock:
-            while admitted := await admit(group, later):
-                await execute(admitted, pass_calls)
-                if all(call.phase == "ended" for call in group):
-                    break
+            await _pass_group(group, later)
+        if not later:
+            break
     return None
+
+
+async def _pass_group(calls: list[GatedCall], later: Sequence[GatedCall]) -> None:
+    """A call that stops at a question of its own comes round again, in case the approver has the answer."""
+    while calls and (admitted := await admit(calls, later)):
+        await execute(admitted, pass_calls)
+        calls = [call for call in admitted if not call.state.result]
 
 
 def _gave_the_answer(call: GatedCall) -> bool:

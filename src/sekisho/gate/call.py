@@ -28,23 +28,17 @@ class GatedCall:
     is_allowed: bool = False  # By that verdict.
     was_attempted: bool = False
     put_to_approver: set[str] = field(default_factory=set)  # Ids of questions.
+    id: str = field(init=False)
+    scope: AgentScope = field(init=False)
+    run: Run = field(init=False)
 
-    @property
-    def id(self) -> str:
-        return self.asked.id
-
-    @property
-    def scope(self) -> AgentScope:
-        return self.caller.scope
-
-    @property
-    def run(self) -> Run:
-        return self.caller.scope.run
+    def __post_init__(self) -> None:
+        self.id, self.scope, self.run = self.asked.id, self.caller.scope, self.caller.scope.run
 
     @property
     def state(self) -> CallState:
         """A step that nothing has been recorded of yet gets a blank one."""
-        return self.caller.scope.ledger.calls.get(self.asked.id) or CallState(self.shown, self.caller.parent)
+        return self.run.ledger.calls.get(self.id) or CallState(self.shown, self.caller.parent)
 
     @property
     def phase(self) -> Phase:

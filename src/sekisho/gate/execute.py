@@ -98,7 +98,7 @@ async def _attempt(call: GatedCall, ctx: ToolContext, *, is_retry: bool) -> Outc
                 value = await _call_function(call, ctx)
             except BaseException as raised:
                 error = raised
-            task = asyncio.current_task()
+            task = asyncio.current_task(call.run.loop)
             await ctx.join(cancel=bool(task and task.cancelling()))
             if error:
                 reraise_cancellation(error)

@@ -27,15 +27,15 @@ def reraise_cancellation(error: BaseException | None = None) -> None:
 
 async def consult(ctx: RuleContext, timeout: float, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """What a rule returns. Its verdicts are in `ctx.ruling`, with a denial added if it crashed or was late."""
-    ruling, clock, value, failure = ctx.ruling, asyncio.get_running_loop().time, None, None
+    ruling, clock, value, failure = ctx.ruling, ctx.owner.run.loop.time, None, None
     deadline, said = clock() + timeout, len(ruling.verdicts)
     try:
-        async with asyncio.timeout_at(deadline):
+        async with asyncio.timeout_at(deadline) as timer:
             value = await invoke(function, *args, **kwargs)
     except BaseException as error:
         failure = error
     reraise_cancellation(failure)
-    if clock() >= deadline or (isinstance(failure, TimeoutError) and clock() >= deadline - 1e-3):
+    if timer.expired() or clock() >= deadline:  # A rule that blocks the event loop keeps the timer from firing.
         ruling.say("deny", f"The check {ctx.name} took over {timeout:g} s.", ctx.name)
     elif isinstance(failure, ToolError):
         ruling.say("deny", str(failure), ctx.name)

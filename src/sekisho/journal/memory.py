@@ -112,7 +112,8 @@ class _Writer(Writer):
             journal._threads |= begun
             journal._entries.setdefault(self._thread, []).extend(entries)
             self._questions = self._questions.after(entries)
-            journal._index(self._questions)
+            if self._questions.open or journal._asking:
+                journal._index(self._questions)
 
 
 def _new_run_ids(entries: Sequence[Entry]) -> list[str]:

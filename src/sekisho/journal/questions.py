@@ -16,7 +16,6 @@ from sekisho.transcript import (
     ToolResult,
     Verdict,
     Withdrawn,
-    begins_run,
 )
 
 
@@ -44,9 +43,9 @@ class ThreadQuestions(NamedTuple):
         for entry in entries:
             if still_open:
                 still_open = _not_closed_by(entry, still_open)
-            if begins_run(entry):
+            if type(entry) is Started and not entry.parent:
                 run, copied_until = entry, position + entry.copied
-            elif position >= copied_until and (pending := asked_by(entry)):
+            elif type(entry) is Verdict and position >= copied_until and (pending := asked_by(entry)):
                 question = OpenQuestion(run.run_id, thread, pending, entry.time, dict(run.metadata))
                 still_open = {**still_open, position: question}
             position += 1

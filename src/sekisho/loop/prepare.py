@@ -37,7 +37,7 @@ async def prepare_step(scope: AgentScope) -> None:
         scope.add(verdict.replace(kind="terminate"))
         raise Halted
     assert ruling.disabled is not None
-    if not is_resumed or ruling.disabled - side.disabled:
+    if ruling.disabled - side.disabled or changes or (side.results_due and not is_resumed):  # Else the request tells.
         scope.add(Prepared(tuple(sorted(ruling.disabled))))
     record_changes(scope.run, changes)
     revised = side.prompt.replace(text=valid_text(text))

@@ -218,6 +218,7 @@ class Ledger:
             side.answered_with = entry.usage
             side.calibrate(entry.usage.input_tokens)
         for old_id, call in zip(entry.repeats, entry.calls, strict=False):  # Each brings its answers along.
+            side.prepared_at = side.prepared_at or self._latest
             _, state, side.agent = self.waiting.pop(old_id)
             state.call, side.offered = state.call.replace(id=call.id), None
             self.calls[call.id] = self.open[call.id] = state

@@ -78,7 +78,7 @@ class Run:
         self._writer, self._observers = writer, observers
         self._unsaved: list[Entry] = []
         self._saving: asyncio.Task[None] | None = None
-        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
+        self.loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
 
     @property
     def lost_journal(self) -> bool:
@@ -103,18 +103,18 @@ class Run:
     def add_from_any_thread(self, entry: Entry, parent: str) -> None:
         """For what sync tools and rules do in their threads. It is in the transcript before they are seen to return."""
         if threading.get_ident() != self._loop_thread:
-            self._loop.call_soon_threadsafe(self.add_from_any_thread, entry, parent)
+            self.loop.call_soon_threadsafe(self.add_from_any_thread, entry, parent)
         elif not self.ledger.conversations[""].finished:  # A thread that timed out can outlive the run.
             self.add(entry, parent)
 
     async def save(self) -> None:
         """Return once all that was added is durable. If it cannot be made so, the run halts."""
-        if not self._writer.waits:
+        if self._unsaved and not self._writer.waits:
             await self._write()
         while self._saving or (self._unsaved and not self.lost_journal):
             self._saving = self._saving or asyncio.create_task(self._write())
             await asyncio.shield(self._saving)
-        if self.lost_journal:
+        if self.failure and self.lost_journal:
             raise Halted
 
     async def _write(self) -> None:

@@ -109,7 +109,9 @@ class AgentScope:
 
     @property
     def must_halt(self) -> bool:
-        return self.run.failure is not None or self.ending() is not None
+        if self.run.failure or self.ledger.termination or self.conversation.exhausted:
+            return True
+        return self.above is not None and self.above.must_halt
 
     def check(self) -> None:
         if self.must_halt:
