@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 import pytest
@@ -18,8 +19,12 @@ def git(folder, *arguments):
     subprocess.run(["git", "-C", folder, *arguments], check=True, capture_output=True)
 
 
-@pytest.fixture
-def root(tmp_path):
+@pytest.fixture(params=["posix", "without-descriptors"])
+def root(request, tmp_path, monkeypatch):
+    if request.param != "posix":  # As on Windows.
+        monkeypatch.setattr(os, "supports_dir_fd", set())
+        for name in "fchown", "fchmod":
+            monkeypatch.delattr(os, name)
     (tmp_path / "project").mkdir()
     return tmp_path / "project"
 

@@ -7,6 +7,7 @@ from sekisho import Agent, Pending, ToolError
 from sekisho.sandbox import Shell
 from sekisho.testing import ScriptedModel, call
 from sekisho.toolkit import Workspace
+from sekisho.toolkit.opened import is_special_on_windows
 from tests.toolkit.conftest import git, through_gate
 
 CALLS = {
@@ -131,3 +132,9 @@ def test_a_shell_that_could_plant_a_hook_asks_first(root, monkeypatch, namespace
     monkeypatch.setenv("SEKISHO_NAMESPACES", namespaces)
     pending = through_gate([Workspace(root).shell(**options)], "shell", command="touch ran")
     assert "git hook" in pending.reason and not (root / "ran").exists()
+
+
+def test_names_that_mean_something_else_on_windows():
+    special = ["NUL", "src/con.txt", "COM1 .py", ".env::$DATA", ".git./config", ".git /x", r"\\box\share\a", "D:a"]
+    plain = ["console.py", "../a", "./.env", r"src\a.b.txt", r"c:\project\a", "com10", "."]
+    assert [name for name in special + plain if is_special_on_windows(name, r"C:\project")] == special

@@ -1,7 +1,7 @@
 """All access to a workspace's files, and so the one place that keeps it inside.
 
 A path is resolved and checked, then opened one folder at a time without following links. A program that swaps a folder
-for a link between the check and the use gets an error, not a way out.
+for a link between the check and the use gets an error, not a way out. On Windows that gap is only narrowed.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from sekisho import ToolError
+from sekisho.toolkit.opened import OpenFolder, is_special_on_windows, open_folder
 
 MAX_BYTES = 50 << 20
 MAX_PATH_CHARS = 4096
@@ -31,6 +32,8 @@ class Folder:
         """The real path for a name that a model gave."""
         if "\0" in path or len(path) > MAX_PATH_CHARS:
             raise ToolError(f"A path has at most {MAX_PATH_CHARS:,} characters, and no NUL.")
+        if os.name == "nt" and is_special_on_windows(path, str(self.root)):
+            raise ToolError(f"{path} is no plain file name on Windows. Give a path relative to the workspace.")
         real = Path(os.path.realpath(self.root / path))
         if not real.is_relative_to(self.root) or path.startswith("~/"):
             raise ToolError(f"{path} leads outside the workspace. Give a path inside it, relative to its top.")
@@ -46,8 +49,9 @@ class Folder:
 
     def read(self, path: Path) -> bytes:
         with self._parent(path) as parent:
-            # Without O_NONBLOCK, opening a named pipe would wait for ever.
-            descriptor = os.open(self._last(path), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+            if parent.descriptor is None:  # Windows would call a folder a matter of permission.
+                self._check(path, parent.stat(self._last(path)))
+            descriptor = parent.open(self._last(path), os.O_RDONLY)
             try:
                 self._check(path, os.fstat(descriptor))
                 with open(descriptor, "rb", closefd=False) as file:
@@ -61,23 +65,24 @@ class Folder:
             old, draft = self._replaceable(path, parent), f".sekisho-{os.urandom(6).hex()}"
             mode = old.st_mode & 0o777 if old else 0o666
             try:
-                with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=parent), "wb") as file:
-                    if old:
+                with open(parent.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                    if old and hasattr(os, "fchown"):
                         with contextlib.suppress(OSError):  # Only root may give a file away.
                             os.fchown(file.fileno(), old.st_uid, old.st_gid)
                         os.fchmod(file.fileno(), mode)
                     file.write(data)
                     file.flush()
                     os.fsync(file.fileno())
-                os.replace(draft, self._last(path), src_dir_fd=parent, dst_dir_fd=parent)
+                within = parent.descriptor
+                os.replace(parent.at(draft), parent.at(self._last(path)), src_dir_fd=within, dst_dir_fd=within)
             finally:
                 with contextlib.suppress(FileNotFoundError):
-                    os.unlink(draft, dir_fd=parent)
+                    os.unlink(parent.at(draft), dir_fd=parent.descriptor)
 
     def entries(self, folder: Path) -> list[tuple[Path, int]]:
         """What a folder holds, by name, each with its own file type as `stat` has them."""
-        with self._opened(folder, folder) as descriptor, os.scandir(descriptor) as scan:
-            return [(folder / entry.name, _kind(entry)) for entry in sorted(scan, key=lambda entry: entry.name)]
+        with self._opened(folder, folder) as opened:
+            return [(folder / name, kind) for name, kind in opened.entries()]
 
     def walk(self, top: Path, skipped: Collection[Path]) -> Iterator[Path]:
         """The regular files under a folder. Links are not followed, and a folder that cannot be read is passed over."""
@@ -92,13 +97,13 @@ class Folder:
                 with contextlib.suppress(ToolError):
                     waiting += self.entries(path)[::-1]
 
-    def _replaceable(self, path: Path, parent: int) -> os.stat_result | None:
+    def _replaceable(self, path: Path, parent: OpenFolder) -> os.stat_result | None:
         try:
-            old = os.stat(self._last(path), dir_fd=parent, follow_symlinks=False)
+            old = parent.stat(self._last(path))
         except FileNotFoundError:
             return None
         self._check(path, old)
-        if not (old.st_mode & 0o222 and os.access(self._last(path), os.W_OK, dir_fd=parent)):
+        if not (old.st_mode & 0o222 and os.access(parent.at(self._last(path)), os.W_OK, dir_fd=parent.descriptor)):
             raise ToolError(f"{self.name(path)} is read-only. Leave it, or ask the user to make it writable.")
         return old
 
@@ -115,23 +120,15 @@ class Folder:
     def _last(self, path: Path) -> str:
         return "." if path == self.root else path.name
 
-    def _parent(self, path: Path, *, create: bool = False) -> contextlib.AbstractContextManager[int]:
+    def _parent(self, path: Path, *, create: bool = False) -> contextlib.AbstractContextManager[OpenFolder]:
         return self._opened(path if path == self.root else path.parent, path, create=create)
 
     @contextlib.contextmanager
-    def _opened(self, folder: Path, subject: Path, *, create: bool = False) -> Iterator[int]:
-        """A descriptor of a folder. Whatever goes wrong while it is open is told as a fault of `subject`."""
+    def _opened(self, folder: Path, subject: Path, *, create: bool = False) -> Iterator[OpenFolder]:
+        """Whatever goes wrong while the folder is open is told as a fault of `subject`."""
         try:
-            with contextlib.ExitStack() as opened:
-                descriptor = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
-                opened.callback(os.close, descriptor)
-                for part in folder.relative_to(self.root).parts:
-                    if create:
-                        with contextlib.suppress(FileExistsError):
-                            os.mkdir(part, dir_fd=descriptor)
-                    descriptor = os.open(part, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=descriptor)
-                    opened.callback(os.close, descriptor)
-                yield descriptor
+            with open_folder(self.root, folder.relative_to(self.root).parts, create) as opened:
+                yield opened
         except OSError as error:
             remedy = " List or search the files to find its name." if error.errno == errno.ENOENT else ""
             raise ToolError(f"{self.name(subject)}: {error.strerror}.{remedy}") from None
@@ -140,9 +137,3 @@ class Folder:
 def _folded(path: Path) -> str:
     """One spelling for all that macOS and Windows take for the same path. It ends in a slash, to serve as a prefix."""
     return unicodedata.normalize("NFD", path.as_posix()).casefold() + "/"
-
-
-def _kind(entry: os.DirEntry[str]) -> int:
-    if entry.is_symlink():
-        return stat.S_IFLNK
-    return stat.S_IFDIR if entry.is_dir() else stat.S_IFREG if entry.is_file() else 0

@@ -22,6 +22,7 @@ MAX_IMAGE_BYTES = 5 << 20
 MAX_NAMES = 500
 MAX_MATCHES = 200
 NOTHING = "Nothing found."
+PYTHON_PARTS = ("bin", "Scripts", "lib", "pyvenv.cfg")
 
 
 def _known_encoding(name: str) -> str:
@@ -226,7 +227,7 @@ class Workspace:
     def _target(self, path: str) -> Path:
         """Where a write lands. A link could be turned after the guard has looked, so none may lead to danger."""
         real = self._folder.locate(path)
-        if path.endswith("/"):
+        if path.endswith(("/", os.sep)):
             raise ToolError(f"{path} names a folder. Name a file, and its folders are made with it.")
         if real != Path(os.path.normpath(self.root / path)) and (reason := self._danger(real)):
             raise ToolError(f"{path} is a link to {self._folder.name(real)}, which {reason}. Use that name.")
@@ -235,7 +236,7 @@ class Workspace:
     def _danger(self, real: Path) -> str:
         if git.controls(self.root, real):
             return "can make git run commands outside the sandbox"
-        if any(real.is_relative_to(Path(sys.prefix, part).resolve()) for part in ("bin", "lib", "pyvenv.cfg")):
+        if any(real.is_relative_to(Path(sys.prefix, part).resolve()) for part in PYTHON_PARTS):
             return "belongs to the Python that runs this agent, outside the sandbox"
         return ""
 
