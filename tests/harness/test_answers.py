@@ -10,6 +10,7 @@ import pytest
 from pydantic import BaseModel, field_validator
 
 from sekisho import Answer, Approve, Context, Reject, RunAgain, SekishoError, TookEffect, tool
+from sekisho.models import UnavailableError
 from sekisho.testing import call, replay
 from sekisho.transcript import Decision
 from tests.checks import entries, statuses
@@ -95,6 +96,14 @@ def test_an_answer_sent_again_does_not_answer_the_calls_next_question(ask, answe
     second = answer_all(agent, first, answer)
     assert asked(second) == [("uncertain", "pay")] and second.pending[0].id != first.pending[0].id
     assert answer_all(agent, first, answer).transcript == second.transcript and paid == effects
+
+
+def test_an_answer_sent_again_after_an_outage_resumes_the_run():
+    agent = agent_with([payer(paid := [], ask="Sure?")], call("pay", amount=20), UnavailableError("Later."))
+    paused = agent.run("Pay.")
+    with pytest.raises(UnavailableError):
+        answer_all(agent, paused)
+    assert answer_all(agent, paused).output == "ok" and paid == [20]
 
 
 def test_a_question_keeps_its_id_while_it_is_open():
@@ -244,6 +253,34 @@ def test_after_one_roles_edit_the_other_is_asked_about_the_new_arguments():
     again = agent.resume(paused.run_id, {manager.id: Approve(), customer.id: Approve(args={"amount": 900})})
     assert [(each.role, each.call.args) for each in again.pending] == [("manager", {"amount": 900})] and paid == []
     assert answer_all(agent, again).output == "ok" and paid == [900]
+
+
+@pytest.mark.parametrize("effect", ["write", "workflow"])
+def test_an_edit_in_answer_to_a_tools_own_question_goes_back_to_the_role_that_had_agreed(effect):
+    paid = []
+
+    @tool(effect=effect)
+    def pay(amount: int, ctx: Context) -> None:
+        """Pay."""
+        both_must_sign(ctx)
+        paid.append(amount)
+
+    pay.guard(lambda ctx: "Enough." if sum(each.args["amount"] for each in ctx.calls) > 100 else None)
+    agent = agent_with([pay], call("pay", amount=1), call("pay", amount=2))
+    again = answer_all(agent, answer_all(agent, agent.run("Pay.")), Approve(args={"amount": 900}))
+    assert [(each.role, each.call.args) for each in again.pending] == [("customer", {"amount": 900})]
+    done = answer_all(agent, again)
+    assert paid == [900] and "Enough." in told(agent)
+    assert replay(agent, done.transcript) is None
+
+
+def test_a_rejection_of_a_changed_reason_outweighs_the_approval_of_the_old_one():
+    reasons = ["Refund $20?"]
+    agent = paying(paid := [], ask=None, guard=lambda ctx: ctx.require_approval(reasons[-1]))
+    paused = agent.run("Pay.")
+    reasons.append("Refund $2,000?")
+    done = answer_all(agent, answer_all(agent, paused), Reject())
+    assert paid == [] and replay(agent, done.transcript) is None
 
 
 @pytest.mark.parametrize("asker", ["guard", "tool"])

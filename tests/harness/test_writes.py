@@ -107,6 +107,14 @@ def test_an_uncertain_write_counts_towards_a_total():
     assert statuses(agent.run("Two.", thread="t"))[-1] == ("pay", "denied") and paid == [60]
 
 
+def test_a_repeat_that_is_said_to_have_taken_effect_counts_once():
+    pay = payer(paid := [], LOST)
+    pay.guard(lambda amount, ctx: amount + sum(each.args["amount"] for each in ctx.calls) <= 15)
+    agent = agent_with([pay], PAY, PAY, call("pay", amount=7), call("pay", amount=6))
+    agent.run("One.", thread="t")
+    assert answer_all(agent, agent.run("Two.", thread="t"), TookEffect()).output == "ok" and paid == [9, 6]
+
+
 def test_a_tool_that_empties_its_argument_cannot_shrink_a_total():
     paid = []
 

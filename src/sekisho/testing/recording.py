@@ -8,9 +8,11 @@ from typing import Any
 import msgspec
 
 from sekisho.models import ContentFilterError, ContextLengthError, ModelError, Request
-from sekisho.run.calls import ASIDE
+from sekisho.run.calls import ASIDE, Question
 from sekisho.run.ledger import Ledger
 from sekisho.transcript import (
+    Call,
+    Called,
     Decision,
     Disabled,
     Entry,
@@ -18,6 +20,7 @@ from sekisho.transcript import (
     Feedback,
     Finished,
     Labelled,
+    Pending,
     Reply,
     Requested,
     Revised,
@@ -50,7 +53,8 @@ class Recording:
         self.held: set[str] = set()  # Calls that a rule held for approval before they began.
         self.refusals: dict[str, Verdict] = {}  # By call.
         self.marks: defaultdict[str, list[Entry]] = defaultdict(list)  # By call: what it disabled and read as it ran.
-        self.answers: defaultdict[tuple[str, str, str], deque[Decision]] = defaultdict(deque)  # By call, kind and role.
+        self.answers: defaultdict[tuple[str, str, str], deque[Question]] = defaultdict(deque)  # By call, kind and role.
+        self.starts: defaultdict[str, list[Call]] = defaultdict(list)  # By call. An edit may come between two.
         self.lost: Counter[str] = Counter()  # By parent: charged attempts that no exchange has followed.
         self.late_answers: list[tuple[int, str, Decision]] = []  # To waiting calls: after how many replies, and role.
         self._step = 0
@@ -94,12 +98,14 @@ class Recording:
             case Verdict(call=None) if self.exchanges[scope] and self.ledger.conversations[scope].open_reply:
                 self.exchanges[scope][-1].refusal = self.exchanges[scope][-1].refusal or entry
             case Decision():
-                asked = self.ledger.questions[entry.question or entry.call_id].verdict
+                asked = (question := self.ledger.questions[entry.question or entry.call_id]).verdict
                 if entry.call_id in self.ledger.waiting:
                     if not self.ledger.conversations[""].finished:  # Else it is for the next run.
                         self.late_answers.append((len(self.exchanges[""]), asked.role, entry))
                 elif asked.kind != "uncertain" or not calls[entry.call_id].called:  # No write is cut short in a replay.
-                    self.answers[entry.call_id, asked.kind, asked.role].append(entry)
+                    self.answers[entry.call_id, asked.kind, asked.role].append(question)
+            case Called(call=call):
+                self.starts[call.id].append(call)
 
     def _exchange(self, scope: str, outcome: Reply | ModelError) -> None:
         keep, request = self._keep.pop(scope, 0), self.ledger.request(scope)
@@ -119,11 +125,22 @@ class Recording:
         result = self.ledger.calls[call_id].result if call_id in self.ledger.calls else None
         return None if result and result.status in ("cancelled", "uncertain") else result
 
-    def fate(self, call_id: str) -> str:
+    def take_answer(self, pending: Pending) -> Decision | None:
+        """The next one. Where a rule's reason changed during a pause, an approval of the old reason is passed over."""
+        waiting = self.answers[pending.call.id, pending.kind, pending.role]
+        reasons = [question.verdict.reason for question in waiting]
+        for _ in range(
+            reasons.index(pending.reason) if pending.kind == "approval" and pending.reason in reasons else 0
+        ):
+            waiting.popleft()
+        return waiting.popleft().decision if waiting else None
+
+    def fate(self, call_id: str, replayed: Call | None = None) -> str:
         """What the gate made of a call; nothing if the run was cut short before that was settled."""
         state = self.ledger.calls.get(call_id)
         if state and state.called:
-            return runs_text(state.called.call.args, approved=call_id in self.held)
+            call = replayed if replayed and replayed in self.starts[call_id] else state.called.call
+            return runs_text(call.args, approved=call_id in self.held)
         if state and state.result and (self.ending or self.result(call_id)):
             return result_text(state.result)
         if call_id in self.held and state and state.open_questions:

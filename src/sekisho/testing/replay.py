@@ -124,9 +124,8 @@ class _Replayer:
         self._applied: list[tuple[int, Entry]] = []
 
     async def answer(self, pending: Pending) -> AnyAnswer | None:
-        if not (decisions := self._record.answers[pending.call.id, pending.kind, pending.role]):
+        if (decision := self._record.take_answer(pending)) is None:
             return None
-        decision = decisions.popleft()
         if pending.kind == "uncertain":
             return TookEffect(decision.value) if decision.answer else RunAgain()
         if not decision.answer:
@@ -190,6 +189,8 @@ class _Replayer:
         async def recorded(**_: Any) -> Any:
             assert isinstance(ctx, ToolContext)
             state, result = self._record.ledger.calls.get(call_id), self._record.result(call_id)
+            if state and state.was_edited:
+                _ask_as_recorded(state, ctx)
             for step in state.children if state else ():
                 if self._record.result(step.call.id) or not result:
                     await self._repeat(step, ctx)
@@ -243,7 +244,8 @@ class _Replayer:
             case Called(call=call):
                 approved = any(each.is_granted and each.verdict.kind == "approval" for each in calls[call.id].questions)
                 approved = approved and call.id in record.held
-                self._check(f"the call of {call.name}", record.fate(call.id), runs_text(call.args, approved=approved))
+                replayed = runs_text(call.args, approved=approved)
+                self._check(f"the call of {call.name}", record.fate(call.id, call), replayed)
             case ToolResult():
                 state = record.ledger.calls.get(entry.call_id)
                 result = state.result if state and record.ending else record.result(entry.call_id)
@@ -279,6 +281,14 @@ class _Replayer:
 
     def _stop(self) -> None:
         self._stopped, self.scope.conversation.exhausted = True, "The replay is over."
+
+
+def _ask_as_recorded(state: CallState, ctx: ToolContext) -> None:
+    """A tool that is not run asks for its approvals all the same, since one of them changed its arguments."""
+    for question in state.questions:
+        asked = question.verdict
+        if question.is_granted and (asked.kind, asked.by) == ("approval", (ctx.name,)):
+            ctx.require_approval(asked.reason, role=asked.role)
 
 
 def _as_returned(tool: Tool, result: ToolResult) -> Any:
