@@ -187,6 +187,7 @@ class Story:
         return Agent(following(*self.script, "Done.", "Done."), tools=self.tools, **self.options)
 
 
+SANDBOX = Python(tools=[pay, google])
 CLERK = call("clerk", task="Pay.")
 SIGN = rules(before_tool=lambda call, ctx: ctx.require_approval("Sign here."))
 REFUSE = rules(before_tool=lambda call, ctx: ctx.deny("Closed."))
@@ -237,7 +238,7 @@ STORIES = {
     "out-of-steps": Story(paying(1, 2), options={"budget": Budget(steps=1)}),
     "out-of-time": Story([call("hang")], [hang.replace(timeout=60)], [], {"budget": Budget(seconds=0.5)}),
     "new-prompt": Story([call("settle", amounts=[1, 500])], [settle], ["Never mind."]),
-    "code": Story([call("python", code="pay(1); pay(500); pay(13)")], [Python(tools=[pay, google])], [True]),
+    "code": Story([call("python", code="pay(1); pay(500); pay(13)")], [SANDBOX], [True]),
     "plan": Story(
         [call("update_plan", add_tasks=["Pay."]), paying(1), call("update_plan"), "No.", call("update_plan", done=[1])],
         options={"context": [Plan()]},

@@ -20,6 +20,12 @@ every_story = pytest.mark.parametrize(
 )
 
 
+@pytest.fixture(autouse=True, scope="module")
+def close_sandbox():
+    yield
+    stories.SANDBOX.close()
+
+
 def recorded(name):
     return read_export(RUNS / f"{name}.jsonl")
 
