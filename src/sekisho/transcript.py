@@ -174,12 +174,16 @@ class Pending(Record, frozen=True):
 
 
 class ToolSpec(Record, frozen=True):
-    """A tool as a model is shown it. `language` marks a tool whose one argument is source code."""
+    """A tool as a model is shown it. `language` marks a tool whose one argument is source code.
+
+    `remark` repeats the line of the description that the runtime wrote about the host, such as a sandbox's packages.
+    """
 
     name: str
     description: str
     schema: dict[str, Any]
     language: str | None = None
+    remark: str = ""
 
 
 class OutputSpec(Record, frozen=True):

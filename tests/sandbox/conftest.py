@@ -15,6 +15,8 @@ ENGINES = {
     "javascript": JavaScript,
     "shell": Shell,
 }
+# Interpreters of other releases, for `python=`. CI names the oldest and the newest.
+OTHER_PYTHONS = list(filter(None, os.environ.get("SEKISHO_OTHER_PYTHONS", "").split(os.pathsep)))
 
 
 def local(kind, **options):

@@ -49,6 +49,8 @@ def _engine(args: argparse.Namespace) -> Engine:
     language = args.language or SUFFIXES.get(Path(args.program or "").suffix.lower(), "python")
     if args.workspace and args.file:
         raise UsageError("--file would overwrite what is in --workspace. Put the file there yourself.")
+    if language == "javascript" and (args.python or args.packages):
+        raise UsageError("--python and --package are for Python and the shell. Leave them out.")
     given: dict[str, Any] = {"workspace": args.workspace, **options.grants_from(args)}
     with as_usage_error(ValueError):
         engine: Engine = ENGINES[language](**given)

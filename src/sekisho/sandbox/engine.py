@@ -45,6 +45,10 @@ class Engine(ABC):
     def _has_room_for(self, attachment: File) -> bool:
         return is_relative(attachment.name)
 
+    def _description(self) -> str:
+        """What a model should know of this host and these settings."""
+        return ""
+
     def _new_sandbox(self) -> LiveSandbox:
         return LiveSandbox(self._runner(), self._files)
 
@@ -86,7 +90,7 @@ class Engine(ABC):
             name, self.language, self._tools, pool, self._keeps_variables, self._has_room_for, self._connect
         )
         defaults = {"effect": self._effect, "sends": self._sends, "untrusted": self._sends}
-        return code.contract(summary, defaults | contract)
+        return code.contract(summary, defaults | contract | {"_remark": self._description()})
 
     def close(self) -> None:
         """End the sessions that this engine keeps as a tool. It can still be used afterwards."""

@@ -7,16 +7,18 @@ import io
 import json
 import os
 import select
-import site
 import socket
 import subprocess
 import sys
 import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from sekisho import forks
+from sekisho.sandbox import environment
 from sekisho.sandbox.child.plan import ConfinementProfile
+from sekisho.sandbox.environment import PythonEnvironment
 from sekisho.sandbox.records import SandboxError
 
 CHILD = Path(__file__).resolve().parent / "child"
@@ -36,6 +38,8 @@ PYTHON_ENV = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",  # its own allocator reserves a gigabyte, which would count as used
 }
 
 
@@ -49,12 +53,8 @@ class HostAbilities:
     remedy: str = ""
 
 
-def command(module: str, *arguments: str) -> list[str]:
-    return [sys.executable, "-I", "-X", "utf8", "-c", BOOT, str(CHILD), module, *arguments]
-
-
-def user_site() -> list[str]:
-    return [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+def command(python: PythonEnvironment, module: str, *arguments: str) -> list[str]:
+    return [python.executable, "-I", "-X", "utf8", "-c", BOOT, str(CHILD), module, *arguments, *python.user_site]
 
 
 def cache(name: str) -> Path:
@@ -87,8 +87,8 @@ class SandboxPipes:
 
 
 class ForkServer:
-    def __init__(self, flavour: str) -> None:
-        self._flavour = flavour
+    def __init__(self, python: PythonEnvironment, flavour: str) -> None:
+        self._python, self._flavour = python, flavour
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket, HostAbilities] | None = None
         self._spare: SandboxPipes | None = None
@@ -127,7 +127,7 @@ class ForkServer:
         theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
         with theirs:
             process = forks.popen(
-                command("server", str(theirs.fileno()), self._flavour, *user_site()),
+                command(self._python, "server", str(theirs.fileno()), self._flavour),
                 env=PYTHON_ENV | loader | {"PATH": os.defpath, "MPLCONFIGDIR": str(cache("matplotlib"))},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
@@ -158,15 +158,22 @@ class ForkServer:
             process.wait()
 
 
-# Two, so that plain code never waits for pandas to load, nor pays for forking it.
-PLAIN, DATA = forks.PerProcess(lambda: ForkServer("plain")), forks.PerProcess(lambda: ForkServer("data"))
+_servers = forks.PerProcess[dict[tuple[PythonEnvironment, str], ForkServer]](dict)
+
+
+def server(python: PythonEnvironment, flavour: Literal["plain", "data"]) -> ForkServer:
+    """Each Python has two, so that plain code never waits for pandas to load, nor pays for forking it."""
+    with forks.postponed():
+        if (python, flavour) not in (servers := _servers.get()):
+            servers[python, flavour] = ForkServer(python, flavour)
+        return servers[python, flavour]
 
 
 def abilities() -> HostAbilities:
     """What this host offers, less what the environment asks to do without, to try out how an older host behaves."""
     if sys.platform != "linux":
         return HostAbilities(0, reason="Landlock exists only on Linux", remedy="Run under Linux, in a VM or in WSL 2.")
-    found = PLAIN.get().abilities()
+    found = server(environment.own(), "plain").abilities()
     if os.environ.get("SEKISHO_NAMESPACES") == "0":
         found = replace(found, no_namespaces="SEKISHO_NAMESPACES is 0")
     if ceiling := os.environ.get("SEKISHO_LANDLOCK_ABI"):

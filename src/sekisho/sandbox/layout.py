@@ -3,15 +3,14 @@
 import functools
 import glob
 import os
-import site
-import sys
-import sysconfig
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from sekisho.sandbox import forkserver
+from sekisho.sandbox import environment, forkserver
 from sekisho.sandbox.child.plan import DEVICES, HOSTS, Step
 from sekisho.sandbox.policy import SandboxPolicy
+
+CHILD = str(forkserver.CHILD)
 
 # Not all of /usr and /etc: applications live in /usr/src, and secrets in /etc.
 SOFTWARE = ["bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "include"]
@@ -35,10 +34,11 @@ class RootLayout:
     def __init__(self, policy: SandboxPolicy, programs: list[str], own: list[Path], pinned: list[Path]) -> None:
         for_network = f"{RESOLVER} {CERTIFICATES}" if policy.network else CERTIFICATES if policy.hosts else ""
         names = software(for_network) | _resolved([*programs, *map(str, policy.read + policy.aliases)])
+        names |= _pythons(policy.pythons)
         self.write = _outermost(map(str, (*own, *policy.writable)))
         self.read = [path for path in _outermost(names.values()) if not _within(path, self.write)]
         self._links = STREAMS | {name: real for name, real in names.items() if name != real}
-        # The host runs its own interpreter unconfined, so a program must not change it.
+        # The host runs its interpreters unconfined, so a program must not change them.
         protected = [*map(str, (*policy.read_only, *pinned)), *interpreter().values()]
         self.read_only = _outermost(path for path in protected if _within(path, self.write))
         self.hidden = _outermost(map(str, policy.hidden))
@@ -71,18 +71,19 @@ def protections(write: list[str], read_only: list[str], hidden: list[str]) -> li
 
 @functools.cache
 def software(for_network: str) -> dict[str, str]:
-    """What every sandbox may read: the system's programs, and this interpreter with its packages."""
+    """What every sandbox may read: the system's programs."""
     paths = [os.path.join(prefix, name) for prefix in ("/", "/usr", "/usr/local") for name in SOFTWARE]
     paths += [path for pattern in (SYSTEM + for_network).split() for path in glob.glob(pattern)]
-    return _resolved(paths) | interpreter()
+    return _resolved(paths)
 
 
-@functools.cache
 def interpreter() -> dict[str, str]:
-    paths = [os.path.join(each, name) for each in (sys.prefix, sys.base_prefix) for name in ("bin", "lib", "lib64")]
-    paths += [os.path.join(sys.prefix, "pyvenv.cfg"), sys.executable, sysconfig.get_path("stdlib")]
-    paths += [os.path.dirname(getattr(sys, "_base_executable", sys.executable))]
-    return _resolved([*paths, *site.getsitepackages(), *forkserver.user_site(), str(forkserver.CHILD)])
+    """The files of every Python that the host runs, and of the code that it gives them."""
+    return _pythons(environment.in_use())
+
+
+def _pythons(pythons: Iterable[environment.PythonEnvironment]) -> dict[str, str]:
+    return {name: real for each in pythons for name, real in each.files.items()} | {CHILD: CHILD}
 
 
 def _resolved(paths: Iterable[str]) -> dict[str, str]:

@@ -4,16 +4,19 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from sekisho.errors import DefinitionError, SekishoError, require
-from sekisho.sandbox import forkserver, guards, layout, native, portable
+from sekisho.sandbox import description, environment, forkserver, guards, layout, native, portable
 from sekisho.sandbox.connecting import connect_tool
 from sekisho.sandbox.engine import Engine
+from sekisho.sandbox.environment import PythonEnvironment
 from sekisho.sandbox.interpreter import Interpreter
 from sekisho.sandbox.job import SandboxJob, SessionRunner
-from sekisho.sandbox.policy import Options, new_policy
+from sekisho.sandbox.packages import ChosenPython
+from sekisho.sandbox.policy import Options, PathLike, new_policy
 from sekisho.sandbox.records import Guard, SandboxError
 from sekisho.sandbox.repositories import Repositories
 from sekisho.sandbox.runner import LocalRunner
@@ -62,7 +65,16 @@ class LocalEngine(Engine):
         return []
 
     def _server(self, job: SandboxJob) -> forkserver.ForkServer:
-        return forkserver.PLAIN.get()
+        return forkserver.server(environment.own(), "plain")
+
+    def _pythons(self) -> tuple[PythonEnvironment, ...]:
+        return (environment.own(),)
+
+    def _software(self) -> str:
+        return ""
+
+    def _description(self) -> str:
+        return description.describe(self._software(), self._policy, self._returns_files)
 
     def guards(self) -> list[Guard]:
         if obstacle := self._obstacle():
@@ -84,7 +96,7 @@ class LocalEngine(Engine):
         return self._interpreter(scratch, root, job)
 
     def _interpreter(self, scratch: Path, root: Path, job: SandboxJob) -> Interpreter:
-        policy = self._policy
+        policy = replace(self._policy, pythons=self._pythons())
         profile = native.profile(self.language, policy, self._host)
         guarded = policy.writable if policy.protect_git and profile.namespaces else ()
         repositories = Repositories(guarded, skip=[*layout.interpreter().values(), *map(str, policy.read_only)])
@@ -94,11 +106,14 @@ class LocalEngine(Engine):
 
 
 class Python(LocalEngine):
-    """CPython, with the packages of this environment.
+    """CPython, with the packages of this environment or of another.
 
     Args:
         tools: What a program may call as functions, through the gate, when this engine is an agent's tool.
         tier: "native" needs Linux with Landlock. "portable" is WebAssembly, and has only the standard library.
+        python: Another interpreter, with its packages: a path, a name on PATH, or an environment's folder.
+        packages: Requirements or paths of wheels. uv makes an environment of just these, once, and it is cached.
+        allow_builds: Build packages that have no wheel. A build runs the package's code unconfined.
         options: Limits and grants.
     """
 
@@ -110,12 +125,16 @@ class Python(LocalEngine):
         *,
         tools: Iterable[Any] = (),
         tier: Literal["auto", "native", "portable"] = "auto",
+        python: PathLike | None = None,
+        packages: Iterable[PathLike] = (),
+        allow_builds: bool = False,
         **options: Unpack[Options],
     ) -> None:
         if tier not in ("auto", "native", "portable"):
             raise ValueError(f"tier is 'auto', 'native' or 'portable', not {tier!r}.")
         super().__init__(options, tools)
         self._tier = tier
+        self._python = ChosenPython(python, packages, allow_builds)
 
     @property
     def _portable(self) -> bool:
@@ -124,6 +143,8 @@ class Python(LocalEngine):
     def _obstacle(self) -> tuple[str, str] | None:
         if not self._portable:
             return super()._obstacle()
+        if not self._python.is_default:
+            return "python= and packages= need the native tier", self._host.remedy or "Leave out tier=."
         if (missing := portable.obstacle()) and self._tier == "auto":
             return f"{self._host.reason}, and {missing[0]}", f"{missing[1]}. Or: {self._host.remedy}"
         return missing or guards.unenforceable(self._policy, "this is the portable tier")
@@ -137,7 +158,15 @@ class Python(LocalEngine):
         return super()._interpreter(scratch, root, job)
 
     def _server(self, job: SandboxJob) -> forkserver.ForkServer:
-        return (forkserver.DATA if USES_DATA.search(job.code) else forkserver.PLAIN).get()
+        return forkserver.server(self._python.get(), "data" if USES_DATA.search(job.code) else "plain")
+
+    def _pythons(self) -> tuple[PythonEnvironment, ...]:
+        return (self._python.get(),)
+
+    def _software(self) -> str:
+        if not portable.obstacle() and self._portable:  # in this order, so that few hosts need to be probed for it
+            return "Python with only the standard library, and no threads or processes."
+        return description.python(self._python.get(), self._python.requirements)
 
 
 class JavaScript(LocalEngine):
@@ -148,6 +177,9 @@ class JavaScript(LocalEngine):
 
     def __init__(self, *, tools: Iterable[Any] = (), **options: Unpack[Options]) -> None:
         super().__init__(options, tools)
+
+    def _software(self) -> str:
+        return "Deno with its node: modules, and no npm packages."
 
     def _obstacle(self) -> tuple[str, str] | None:
         try:
@@ -182,18 +214,40 @@ def _deno_grant(kind: str, paths: list[Path]) -> str:
 
 
 class Shell(LocalEngine):
-    """Bash, with the system's programs. It takes the same `options` as `Python`; `inputs` are exported variables."""
+    """Bash, with the system's programs. `inputs` are exported variables.
+
+    It takes the arguments of `Python`, which choose the `python` on its PATH. In a `workspace`, that is by default the
+    one that the user has activated.
+    """
 
     language = "bash"
     _summary = "Run a bash command in the workspace."
 
-    def __init__(self, **options: Unpack[Options]) -> None:
+    def __init__(
+        self,
+        *,
+        python: PathLike | None = None,
+        packages: Iterable[PathLike] = (),
+        allow_builds: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
         super().__init__(options)
+        self._python = ChosenPython(python, packages, allow_builds)
+        follows_user = self._policy.workspace and self._python.is_default
+        self._activated = environment.activated(self._policy.writable) if follows_user else None
         # What a build changes in the user's own folder stays there, and would only swell the transcript.
         self._returns_files = self._policy.workspace is None
 
     def _obstacle(self) -> tuple[str, str] | None:
         return super()._obstacle() or (None if shutil.which("bash") else ("bash is not on PATH", "Install bash."))
+
+    def _pythons(self) -> tuple[PythonEnvironment, ...]:
+        return self._activated or self._python.get(), environment.own()  # the worker itself runs on the second
+
+    def _software(self) -> str:
+        if self._python.is_default:  # then a granted folder on the user's PATH may come first, and hold any Python
+            return ""
+        return f"`python` is {description.python(self._python.get(), self._python.requirements)}"
 
     def _command(self, scratch: Path, root: Path) -> list[str]:
         return [shutil.which("bash") or "bash", "--norc"]

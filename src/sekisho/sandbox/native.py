@@ -5,11 +5,10 @@ import json
 import os
 import select
 import socket
-import sys
 import time
 from pathlib import Path
 
-from sekisho.sandbox import forkserver, proxy
+from sekisho.sandbox import environment, forkserver, proxy
 from sekisho.sandbox.child.meters import fingerprint, unpinned
 from sekisho.sandbox.child.plan import FREEZE, KEEP, KILL, THAW, UNIX_SOCKETS, WAKE, ConfinementProfile, SandboxPlan
 from sekisho.sandbox.interpreter import MAX_MESSAGE, InterpreterEnded
@@ -59,7 +58,10 @@ def plan(
 def _environment(language: str, policy: SandboxPolicy, home: Path, root: Path) -> dict[str, str]:
     granted = policy.writable + policy.read
     reachable = [each for each in os.get_exec_path() if os.path.isabs(each) and within(Path(each), granted)]
-    path = [*reachable, os.path.dirname(sys.executable), "/usr/local/bin", "/usr/bin", "/bin"]
+    python = policy.pythons[0]
+    scripts = os.path.dirname(python.executable)
+    chosen = [scripts] if python.venv and python != environment.own() else []
+    path = [*chosen, *reachable, scripts, "/usr/local/bin", "/usr/bin", "/bin"]
     base = {"PATH": ":".join(dict.fromkeys(path)), "HOME": str(home), "TMPDIR": str(home), "LANG": "C.UTF-8"}
     base["USER"] = "sandbox"  # there is no /etc/passwd to ask
     extra = {

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
+from sekisho.sandbox.environment import PythonEnvironment
 from sekisho.sandbox.hosts import HostList
 from sekisho.sandbox.job import Files
 
@@ -69,6 +70,7 @@ class SandboxPolicy:
     env: dict[str, str]
     network: bool  # all of it
     hosts: HostList
+    pythons: tuple[PythonEnvironment, ...] = ()  # those that it may run, the first being `python` on its PATH
 
     @property
     def writable(self) -> tuple[Path, ...]:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from sekisho import forks
-from sekisho.sandbox import forkserver
+from sekisho.sandbox import environment, forkserver
 from sekisho.sandbox.child.plan import EXITS, FREEZE, NAP_SECONDS, THAW, SandboxPlan
 from sekisho.sandbox.interpreter import MAX_MESSAGE, InterpreterEnded
 from sekisho.sandbox.policy import SandboxPolicy, within
@@ -128,7 +128,7 @@ def _start() -> "subprocess.Popen[bytes]":
     try:
         cache.mkdir(0o700, parents=True, exist_ok=True)
         return forks.popen(
-            forkserver.command("wasm", *forkserver.user_site()),
+            forkserver.command(environment.own(), "wasm"),
             env=needed | dict.fromkeys(("TMPDIR", "TMP"), str(cache)),
             cwd=cache,
             stdin=subprocess.PIPE,

@@ -16,6 +16,13 @@ _SECTION = re.compile(
 )
 
 
+def without_remark(spec: ToolSpec) -> ToolSpec:
+    """What the runtime says of the host changes from one host to the next."""
+    if not spec.remark:
+        return spec
+    return spec.replace(description=spec.description.replace(f"\n{spec.remark}", "", 1), remark="")
+
+
 def is_reworded(tool: Tool, now: ToolSpec, then: ToolSpec, journal_format: int) -> bool:
     """Whether two descriptions of a tool differ only because two versions of Sekisho made them."""
     if _docstring(tool) and getattr(tool.handler.function, "__module__", "").startswith("sekisho."):

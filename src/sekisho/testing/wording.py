@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from sekisho.models import Request
 from sekisho.run.ledger import Ledger
 from sekisho.run.run import E
-from sekisho.testing.descriptions import is_reworded
+from sekisho.testing.descriptions import is_reworded, without_remark
 from sekisho.testing.recording import Exchange, Recording
 from sekisho.tools.contract import Tool
 from sekisho.transcript import Call, Feedback, Finished, Reply, ToolResult, ToolSpec, User, Verdict
@@ -50,7 +50,9 @@ class Wording:
 
         def as_recorded(now: ToolSpec) -> ToolSpec:
             then, tool = specs.get(now.name, now), tools.get(now.name)
-            return then if tool and then != now and is_reworded(tool, now, then, started.format) else now
+            own_now, own_then = without_remark(now), without_remark(then)
+            is_same = own_now == own_then or (tool and is_reworded(tool, own_now, own_then, started.format))
+            return then if is_same else now
 
         return tuple(map(as_recorded, request.tools))
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from sekisho import Call, Context, DefinitionError, File, Tool, ToolError, tool
-from sekisho.sandbox import Shell
+from sekisho.sandbox import Shell, layout
 from sekisho.sandbox.policy import hidden_paths
 from sekisho.toolkit import git, search
 from sekisho.toolkit.folder import Folder
@@ -236,7 +236,8 @@ class Workspace:
     def _danger(self, real: Path) -> str:
         if git.controls(self.root, real):
             return "can make git run commands outside the sandbox"
-        if any(real.is_relative_to(Path(sys.prefix, part).resolve()) for part in PYTHON_PARTS):
+        own = (Path(sys.prefix, part).resolve() for part in PYTHON_PARTS)
+        if any(real.is_relative_to(path) for path in (*own, *map(Path, layout.interpreter().values()))):
             return "belongs to the Python that runs this agent, outside the sandbox"
         return ""
 

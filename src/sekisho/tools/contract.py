@@ -90,6 +90,7 @@ class Tool:
     _takes_file: Callable[[File], bool] | None = None  # Whether a file of a prompt is copied to this sandbox.
     _handoff: Any = None  # The configuration, or just the name, of the agent that it hands over to.
     _shares_files: bool = False  # It can read what other such tools wrote. Tools that run code always can.
+    _remark: str = ""  # The runtime's own line in the description. See `ToolSpec`.
 
     def __post_init__(self) -> None:
         checks = {
@@ -159,8 +160,9 @@ class Tool:
 
     def spec_without(self, hidden: Collection[str]) -> ToolSpec:
         inner = [each for each in self.inner if each.name not in hidden]
-        parts = (self.summary, self.usage, self.describe_inner(inner) if inner and self.describe_inner else "")
-        return ToolSpec(self.name, "\n".join(filter(None, parts)), self.schema, self.language)
+        functions = self.describe_inner(inner) if inner and self.describe_inner else ""
+        description = "\n".join(filter(None, (self.summary, self._remark, self.usage, functions)))
+        return ToolSpec(self.name, description, self.schema, self.language, self._remark)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the plain function, as a unit test does. Inside a run that would go round the gate, so it is refused."""

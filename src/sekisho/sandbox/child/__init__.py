@@ -1,5 +1,7 @@
 """The far side of the sandbox. It runs in other processes and imports nothing else from sekisho.
 
+Those may be any Python from 3.9 on.
+
     host ── fork server ── warden ── worker ── whatever the program starts
 
 The fork server starts with an empty environment and never sees code or data. The warden stays outside the

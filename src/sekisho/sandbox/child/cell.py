@@ -81,7 +81,7 @@ class Notebook:
         def call(*values: Any, **arguments: Any) -> Any:
             if len(values) > len(parameters) or any(each in arguments for each in parameters[: len(values)]):
                 raise TypeError(f"{name}() takes the arguments ({', '.join(parameters)}), each once")
-            text = _dumps(dict(zip(parameters, values, strict=False)) | arguments, default=_plain, allow_nan=False)
+            text = _dumps(dict(zip(parameters, values)) | arguments, default=_plain, allow_nan=False)
             if len(text) > MAX_CALL:
                 raise ToolError(f"The arguments of {name}() exceed {MAX_CALL >> 20} MB.")
             answer = self._ask({"type": "call", "name": name, "arguments": _loads(text)})
@@ -114,7 +114,7 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if hasattr(value, "isoformat"):
         return value.isoformat()
-    if isinstance(value, set | frozenset):
+    if isinstance(value, (set, frozenset)):
         return list(value)
     raise TypeError(f"a {type(value).__name__} cannot be passed to a tool: use JSON data")
 

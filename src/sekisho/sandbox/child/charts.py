@@ -19,7 +19,7 @@ _savefig = Figure.savefig
 @functools.wraps(_savefig)
 def _remember(figure: Figure, fname: Any, **options: Any) -> None:
     _savefig(figure, fname, **options)
-    if isinstance(fname, str | os.PathLike) and os.path.abspath(fname).startswith(os.environ["PWD"] + os.sep):
+    if isinstance(fname, (str, os.PathLike)) and os.path.abspath(fname).startswith(os.environ["PWD"] + os.sep):
         _saved.add(figure)  # it comes back under the program's own name, so not a second time
 
 

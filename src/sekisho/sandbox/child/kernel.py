@@ -3,6 +3,8 @@
 A Python that was built against an old libc, as conda's is, also lacks `os.memfd_create` and `os.pidfd_open`.
 """
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import os

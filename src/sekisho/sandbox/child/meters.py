@@ -1,5 +1,7 @@
 """What a family of processes uses in all. An rlimit sees one process or one file, and root escapes some."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import shutil
@@ -61,7 +63,7 @@ def memory_exceeds(family: list[int], limit: int) -> bool:
         return False
     # That sum counts a page once for each process that shares it. The exact figure is slow, so it comes second.
     shares = (_kilobytes(_read(f"/proc/{pid}/smaps_rollup"), b"Pss_Anon|Pss_Shmem|SwapPss") for pid in family)
-    return sum(share or resident(pid) for pid, share in zip(family, shares, strict=True)) > limit
+    return sum(share or resident(pid) for pid, share in zip(family, shares)) > limit
 
 
 def _size(status: os.stat_result) -> int:

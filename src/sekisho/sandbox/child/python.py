@@ -57,7 +57,8 @@ def _freshen() -> None:
         setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
     sys.argv = ["<code>"]
     sys.path.insert(0, os.getcwd())
-    sys.set_int_max_str_digits(0)  # the timeout covers what this limit is for
+    if hasattr(sys, "set_int_max_str_digits"):
+        sys.set_int_max_str_digits(0)  # the timeout covers what this limit is for
     threading.stack_size(2 << 20)  # stacks count against RLIMIT_DATA
     if random := sys.modules.get("numpy.random"):
         random.seed(memoryview(os.urandom(32)).cast("I"))  # left to find its own, it copies more pages

@@ -1,5 +1,7 @@
 """The fork server: a warm interpreter that becomes a sandbox for the price of a fork."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import gc

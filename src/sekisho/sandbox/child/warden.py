@@ -1,5 +1,7 @@
 """The warden: the one process that outlives the program, and makes sure that nothing else does."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
@@ -28,7 +30,7 @@ def main(profile: ConfinementProfile, leash: socket.socket, control: list[int]) 
     for descriptor in control:
         os.close(descriptor)
     try:
-        size = int.from_bytes(leash.recv(4, socket.MSG_WAITALL))
+        size = int.from_bytes(leash.recv(4, socket.MSG_WAITALL), "big")
         plan = SandboxPlan(*json.loads(leash.recv(size, socket.MSG_WAITALL)))
         verdict = watch(pid, plan, meters.DiskMeter(plan.write, plan.disk), leash)
     finally:
