@@ -86,7 +86,7 @@ def test_reasons_and_edits_reach_the_model_and_the_record(sekisho, server, pause
         ("approved", "aoi", "", {"amount": 300, "memo": "less"}),
     ]
     shown = sekisho("show", "last").out
-    assert f"Reason: {SPELLED}" in shown and 'Changed: amount=300, memo="less"' in shown
+    assert f"Reason: {SPELLED}" in shown and 'Changed: amount from 500 to 300, memo from "" to "less"' in shown
 
 
 @pytest.mark.parametrize(

@@ -3,15 +3,17 @@
 import asyncio
 import functools
 import os
+import re
 import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 
-from sekisho import Agent, Budget, Content, Context, File, Harness, SekishoError, tool
+from sekisho import Agent, Approve, Budget, Content, Context, File, Harness, Reject, SekishoError, tool
 from sekisho.cli.page import render
 from sekisho.context import Summarize, Window
+from sekisho.journal import open_journal
 from sekisho.models.errors import ModelError
 from sekisho.sandbox import Python
 from sekisho.testing import ScriptedModel, call
@@ -37,7 +39,7 @@ def open_tab(browser):
     @functools.cache
     def opened(**options):
         tab, troubles = browser.new_page(offline=True, **options), []
-        tab.set_default_timeout(120_000)  # The machine may be busy.
+        tab.set_default_timeout(15_000)  # The machine may be busy.
         tab.on("pageerror", troubles.append)
         tab.on("console", troubles.append)
         tab.on("request", lambda asked: asked.url.endswith("/run.html") or troubles.append(asked))
@@ -207,7 +209,7 @@ def test_a_pause_is_shown_and_is_not_counted_as_time(show):
     resumed = agent.resume(paused.run_id, {waiting: True}).transcript[len(paused.transcript) :]
     tab = show([*paused.transcript, *(entry.replace(time=entry.time + 86_400) for entry in resumed)])
     assert tab.locator(".ruling .badge").all_inner_texts() == ["approval", "approved"]
-    assert " h " not in figures(tab)["Time"] and "Paid." in tab.inner_text("#call1")
+    assert " h " not in figures(tab)["Time"] and "Paid." in tab.inner_text("#call1-2")
 
 
 def test_only_the_last_run_of_a_thread_is_shown_with_its_summary(show):
@@ -234,3 +236,191 @@ def test_a_transcript_that_stops_anywhere_has_a_page(showcase):
         assert "its process died" in render(showcase.transcript[:end])
     with pytest.raises(SekishoError, match="no run"):
         render([])
+
+
+# The story of an approval
+
+
+def story(tab):
+    """The titles and the rulings that are shown, from the top."""
+    shown = "all => all.filter(each => each.checkVisibility()).map(each => each.textContent)"
+    return tab.eval_on_selector_all("#timeline .title, .ruling .badge", shown)
+
+
+def cards(tab):
+    return [" | ".join(each.split("\n")) for each in tab.locator(".verdicts a").all_inner_texts()]
+
+
+def test_a_held_payment_is_told_in_order_and_never_without_its_answer(show):
+    agent = Agent(ScriptedModel([call("pay", amount=500), call("look", key="a")], "Done."), tools=[pay, look])
+    paused = agent.run("Pay.")
+    tab = show(agent.resume(paused.run_id, {paused.pending[0].id: Approve(by="aoi", args={"amount": 400})}).transcript)
+    whole = ["Prompt", "Step 1", "pay", "approval", "Stopped", "Resumed", "pay", "approved", "look", "Step 2", "Answer"]
+    assert story(tab) == whole and figures(tab)["Calls"] == "2"
+    told = tab.inner_text("#timeline")
+    places = [told.index(each) for each in ("A large sum.", "paused", "Resumed", "by aoi", "500 to 400", "Paid.")]
+    assert places == sorted(places)
+    tab.click("#problems")
+    assert story(tab) == ["pay", "approval", "Stopped", "pay", "approved"]
+    tab.click("#problems")
+    for words in ("large sum", "paid.", "aoi"):
+        tab.fill("input", words)
+        assert [each for each in story(tab) if each != "Stopped"] == ["pay", "approval", "pay", "approved"]
+
+
+def test_a_pause_inside_a_sub_agent_is_told_in_order_too(show):
+    clerk = Agent(ScriptedModel(call("pay", amount=500), "Sent."), tools=[pay])
+    model = ScriptedModel(call("errand", task="Pay."), call("look", key="a"), "Done.")
+    agent = Agent(model, tools=[clerk.as_tool(name="errand", summary="Pays."), look])
+    paused = agent.run("Go.")
+    tab = show(agent.resume(paused.run_id, {paused.pending[0].id: Approve()}).transcript)
+    told = story(tab)
+    assert told.index("approval") < told.index("Resumed") < told.index("approved") and tab.is_visible(
+        "#call2-2 pre >> nth=-1"
+    )
+    assert tab.locator(".tree li").count() == 2
+    tab.fill("input", "errand")  # Filtering for a sub-agent shows its work.
+    assert {"Task", "Step 2", "pay", "Step 3", "Answer"} <= set(story(tab)) and "look" not in story(tab)
+
+
+def test_the_verdicts_card_has_one_entry_for_each_call_with_its_outcome_and_who_gave_it(show):
+    class Manager(Harness):
+        def before_tool(self, call, ctx):
+            if call.args["amount"] == 400:
+                ctx.require_approval("Sign here.", role="manager")
+
+    model = ScriptedModel(*(call("pay", amount=amount) for amount in (200, 300, 5000, 400)))
+    agent = Agent(model, tools=[pay], harness=[Manager()])
+    result = agent.run("Pay.")
+    for answer in (Approve(by="aoi"), Reject(HOSTILE, by="ren"), Approve(by="mori")):
+        result = agent.resume(result.run_id, {result.pending[0].id: answer})
+    assert cards(show(result.transcript)) == [
+        "pay | approved | A large sum. | approved by aoi | held by limit · step 1",
+        f"pay | rejected | A large sum. | rejected by ren | Reason: {HOSTILE} | held by limit · step 2",
+        "pay | denied | Far too much. | by limit · step 3",
+        "pay | waiting | Sign here. | approved by mori as manager | A large sum. | waiting | "
+        "held by Manager.before_tool, limit · step 4",
+    ]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parents[1].glob("journal/formats/*/*.jsonl")), ids=lambda path: path.stem
+)
+def test_every_stored_run_has_a_page_wherever_it_stops(path):
+    journal = open_journal(None)
+    transcript = journal.transcript(journal.restore(path).run_id)
+    for end in range(len(transcript), 0, -5):
+        ids = re.findall(r' id="([^"]+)"', page := render(transcript[:end]))
+        assert len(ids) == len(set(ids)) and set(re.findall(r'href="#([^"]+)"', page)) <= set(ids)
+
+
+# Finding one's way
+
+
+@pytest.fixture(scope="module")
+def long_run():
+    @tool(effect="read")
+    def dump() -> str:
+        """Fetch everything."""
+        return "word " * 8000
+
+    special = {20: call("dump"), 50: call("pay", amount=5000), 60: call("pay"), 70: call("pay")}
+    lines = [special.get(n) or call("look", key=f"key-{n}.") for n in range(1, 100)]
+    lines[9] = call("look", key="0 failed")
+    return Agent(ScriptedModel(*lines, "Done."), tools=[look, pay, dump]).run("Go.").transcript
+
+
+def top_of(tab, selector):
+    tab.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    return tab.locator(selector).bounding_box()["y"]
+
+
+def test_a_jump_in_the_context_names_its_result_and_back_returns_from_it(show, long_run):
+    tab = show(long_run)
+    assert re.fullmatch(r"Step 21: \+[\d,]+ tokens, after the result of dump", tab.inner_text(".jumps"))
+    assert tab.text_content("#call20 .size") == "40,000 chars"
+    tab.fill("input", "key-5")
+    filtered = titles(tab)
+    tab.click(".jumps a")
+    assert 0 < top_of(tab, "#call20") < 700 and tab.evaluate("document.activeElement.parentElement.id") == "call20"
+    tab.mouse.wheel(0, 900)
+    tab.wait_for_function("() => document.querySelector('#call20').getBoundingClientRect().top < 0")
+    before = top_of(tab, "#step30")
+    tab.click(".verdicts a")
+    assert 0 < top_of(tab, ".ruling") < 700
+    tab.go_back()
+    assert top_of(tab, "#step30") == pytest.approx(before, abs=2)
+    tab.go_back()
+    assert top_of(tab, "header") > 0 and titles(tab) == filtered
+
+
+def test_the_headers_problems_are_links_to_just_those_calls(show, long_run):
+    tab = show(long_run)
+    for text, ids in (("1 refused", ["call50"]), ("2 failed", ["call60", "call70"])):
+        tab.click(f".figures >> text={text}")
+        assert tab.eval_on_selector_all("details:not([hidden])", "all => all.map(each => each.id)") == ids
+        assert 0 < top_of(tab, f"#{ids[0]}") < 200
+        tab.fill("input", text.split()[1])
+        assert all(tab.is_visible(f"#{each}") for each in ids)
+
+
+def test_the_reader_keeps_their_place(show, long_run):
+    tab = show(long_run)
+    tab.evaluate("document.querySelector('#call80').scrollIntoView()")
+    tab.evaluate("offset => scrollBy(0, offset)", top_of(tab, "#call80") - 45)
+    place = pytest.approx(top_of(tab, "#call80"), abs=2)
+
+    def press(selector):  # Playwright's own click may scroll first.
+        box = tab.locator(selector).bounding_box()
+        tab.mouse.click(box["x"] + 9, box["y"] + 9)
+
+    for buttons in (["#fold"], ["#fold"], ["#problems", "#problems"]):
+        for button in buttons:
+            press(button)
+        assert top_of(tab, "#call80") == place
+    press("input")
+    tab.keyboard.type("key-33.")
+    press("#call33 > summary")
+    found = pytest.approx(top_of(tab, "#call33"), abs=2)
+    press("input")
+    tab.keyboard.press("Control+a")
+    tab.keyboard.press("Delete")
+    assert top_of(tab, "#call33") == found
+    tab.reload()
+    assert top_of(tab, "#call33") == found and tab.is_visible("#call33 pre >> nth=0")
+
+
+@pytest.mark.parametrize("width", [340, 1280])
+def test_focus_is_never_under_the_sticky_bar(show, long_run, width):
+    tab = show(long_run, width)
+    tab.focus("#call60 > summary")
+    for _ in range(30):
+        tab.keyboard.press("Shift+Tab")
+        assert tab.evaluate("document.activeElement.getBoundingClientRect().top >= barBottom()")
+
+
+def test_the_sidebar_is_one_key_away_and_fits_a_short_window(show, long_run):
+    tab = show(long_run)
+    tab.set_viewport_size({"width": 1280, "height": 300})
+    for key in ("Tab", "Enter", "Tab"):
+        tab.keyboard.press(key)
+    assert tab.evaluate("document.activeElement.textContent") == "Skip to the timeline"
+    tab.evaluate("scrollTo(0, 2000)")
+    tab.focus("aside tr:last-child a")
+    assert 0 < top_of(tab, "aside tr:last-child a") < 290 and tab.evaluate("scrollY") == 2000
+
+
+def test_the_chart_can_be_used_by_touch(show, long_run):
+    tab = show(long_run, 400, has_touch=True)
+    tab.locator(".plot").scroll_into_view_if_needed()
+    box, touch = tab.locator(".plot").bounding_box(), tab.context.new_cdp_session(tab)
+    for kind, shares in (("touchStart", [0.805]), ("touchMove", [0.5]), ("touchMove", [0.205]), ("touchEnd", [])):
+        points = [{"x": box["x"] + box["width"] * share, "y": box["y"] + 50} for share in shares]
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    tab.wait_for_selector(".readout >> text=Step 21,")
+    assert "result of dump" in tab.inner_text(".jumps")
+    tab.touchscreen.tap(box["x"] + box["width"] * 0.405, box["y"] + 50)
+    tab.wait_for_selector(".readout >> text=Step 41,")
+    assert "#" not in tab.url and tab.locator(".plot").bounding_box() == box
+    tab.tap("a.open")
+    assert 0 < top_of(tab, "#step41") < 700 and tab.is_visible("#step41 > .body")

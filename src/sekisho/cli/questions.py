@@ -61,7 +61,9 @@ class Question:
         if not (decision := self.decision):
             return ""
         if decision.args:
-            return "Changed: " + ", ".join(f"{name}={as_json(value)}" for name, value in decision.args.items())
+            asked = self.call.args
+            changes = (f"{name} from {as_json(asked.get(name))} to {as_json(to)}" for name, to in decision.args.items())
+            return f"Changed: {', '.join(changes)}"
         if decision.value is not None or self.outcome == "answered":
             return f"{'Answer' if self.outcome == 'answered' else 'Result'}: {as_json(decision.value)}"
         return decision.reason and f"Reason: {decision.reason}"

@@ -1,7 +1,7 @@
 """A run as one self-contained web page.
 
-The page is complete without its script, which adds only the filter and the chart's read-out. Its content policy lets it
-load nothing and run nothing else, as a second wall behind the escaping in `markup`.
+The page is complete without its script, which adds the filter and the chart's read-out, and keeps the reader's place.
+Its content policy lets it load nothing and run nothing else, as a second wall behind the escaping in `markup`.
 """
 
 import base64
@@ -33,6 +33,7 @@ def render(transcript: Iterable[Entry]) -> str:
         h("title", f"{gist(run.prompt, 60)} · Sekisho"),
         h("style", Html(style)),
     )
+    skip = h("a.skip", "Skip to the agents and verdicts", href="#sidebar")
     columns = h("div.columns", h("main", chart.section(run), timeline.section(run)), overview.sidebar(run))
-    body = h("body", overview.header(run), columns, h("script", Html(script)))
+    body = h("body", skip, overview.header(run), columns, h("script", Html(script)))
     return f"<!doctype html>\n{h('html', head, body, lang='en')}\n"

@@ -4,11 +4,13 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from sekisho.cli.page.markup import Html, h
+from sekisho.cli.page.markup import Html, gist, h
 from sekisho.cli.page.outline import Outline, StepNode
+from sekisho.cli.text import counted
 
 PARTS = ("instructions", "tools", "history", "results", "notes")
 MIN_SLOTS = 6
+LISTED_JUMPS = 3
 MAX_APART = 100  # More bars than this are too thin for gaps.
 
 
@@ -38,7 +40,31 @@ def section(run: Outline) -> Html | None:
     )
     legend = (h(f"li.{part}", part, h("b", f"{fullest.tokens[part]:,}")) for part in PARTS)
     readout = h("p.readout", f"Fullest at step {fullest.number}: {_total(fullest):,} tokens", aria_live="polite")
-    return h("section.card.chart", h("div.heading", h("h2", "Context"), readout), plot, h("ul.legend", legend))
+    heading = h("div.heading", h("h2", "Context"), readout, h("a.open", "Open this step", hidden=True))
+    return h("section.card.chart", heading, plot, h("ul.legend", legend), _largest_jumps(run))
+
+
+def _largest_jumps(run: Outline) -> Html | None:
+    """The others are there too, for the script to show when their step is chosen."""
+    jumps = [(step.jump.tokens, step) for step in run.steps if step.jump]
+    largest = [step for _, step in sorted(jumps, key=lambda each: -each[0])[:LISTED_JUMPS]]
+    items = (
+        h("li", f"Step {step.number}: ", jump_of(run, step), data_step=step.number, hidden=step not in largest)
+        for _, step in jumps
+    )
+    return h("ul.jumps", items, style=f"min-height:{len(largest) * 1.5}em") if jumps else None
+
+
+def jump_of(run: Outline, step: StepNode) -> list[str]:
+    assert step.jump
+    tokens, call_id, name, others = step.jump
+    node = run.calls.get(call_id)
+    link = h("a", h("code", gist(name, 64)), href=node and f"#{node.anchor}")
+    return [
+        f"+{tokens:,} tokens, after the result of ",
+        link,
+        f" and {counted(others, 'shorter one')}" if others else "",
+    ]
 
 
 def _total(step: StepNode) -> int:

@@ -1,15 +1,17 @@
 """A run's flat entries, folded into the tree that a reader has in mind."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sekisho import Call, SekishoError, Usage
 from sekisho import transcript as t
+from sekisho.cli.page.growth import Jump, jumps
+from sekisho.cli.questions import Question, Questions
 from sekisho.cli.thread import run_starts
 from sekisho.context import steps
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Node:
     """One row of the timeline. Its times are seconds of the run's own clock, which stands still during a pause."""
 
@@ -36,36 +38,59 @@ class AgentNode:
         return self.finished.status if self.finished else "unfinished"
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class EventNode(Node):
     entry: t.Entry
-    answers: t.Verdict | None = None  # What a decision is about.
+    question: Question | None = None  # That it asks, answers or withdraws.
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class StepNode(Node):
     number: int
     agent: AgentNode
     purpose: str  # "" for the conversation itself.
     requested: t.Requested
     tokens: dict[str, int]
+    jump: Jump | None
     outcome: t.Reply | t.Failed | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class CallNode(Node):
+    """A call that goes on after its run was resumed gets another row there, so that rows stay in the order of time."""
+
     call: Call
+    parent: str
     agent: AgentNode  # Who acts inside it: its caller, unless it is a sub-agent.
     step: int  # The one that asked for it, or 0 before any.
     is_agent: bool = False
     called: t.Called | None = None
-    held: t.Verdict | None = None
     result: t.ToolResult | None = None
     children: list[Node] = field(default_factory=list)
+    earlier: tuple["CallNode", ...] = ()  # The rows of this call before this one.
+    stopped_as: str = ""  # Where it goes on in a later row.
+
+    @property
+    def questions(self) -> list[Question]:
+        return [each.question for each in self.children if isinstance(each, EventNode) and each.question]
 
     @property
     def status(self) -> str:
-        return self.result.status if self.result else "pending" if self.held else "unfinished"
+        if self.result or self.stopped_as:
+            return self.result.status if self.result else self.stopped_as
+        is_held = any(each.is_open for row in (*self.earlier, self) for each in row.questions)
+        return "pending" if is_held else "unfinished"
+
+
+@dataclass(kw_only=True)
+class VerdictNode:
+    """All that was ruled and answered about one call, or one ruling about the run. `anchor` is that of the first."""
+
+    anchor: str
+    step: int
+    call: Call | None
+    questions: Sequence[Question] = ()
+    refusal: t.Verdict | None = None
 
 
 class Outline:
@@ -79,25 +104,29 @@ class Outline:
         self.agent = AgentNode(name=self.started.agent, anchor="timeline")
         self.rows: list[Node] = []
         self.steps: list[StepNode] = []
-        self.calls: dict[str, CallNode] = {}
-        self.verdicts: list[tuple[str, int, t.Verdict]] = []  # Each after its anchor and step.
+        self.calls: dict[str, CallNode] = {}  # The latest row of each.
+        self.verdicts: dict[str, VerdictNode] = {}
         self.seconds = 0.0
         specs = (spec for entry in thread if isinstance(entry, t.Requested) for spec in entry.tools or ())
         self.languages = {spec.name: spec.language for spec in specs if isinstance(spec, t.ToolSpec)}
-        self._tokens = {step.position: step.tokens for step in steps(thread) if step.position > first}
+        own_steps = (step for step in steps(thread) if step.position > first)
+        self._contexts = {position: (tokens, jump) for position, tokens, jump in jumps(own_steps)}
         self._asking: dict[str, StepNode] = {}
+        self._questions = Questions(thread[: first + 1])
+        self._stopped: dict[str, tuple[str, list[Node]]] = {}  # Calls not heard of since a resume: why, and where.
         for position in range(first + 1, len(thread)):
             if not isinstance(entry := thread[position], t.Resumed):
                 self.seconds += max(entry.time - thread[position - 1].time, 0)
+            elif not entry.parent:
+                self._stop_calls()
             self._add(position, entry)
 
     def _add(self, position: int, entry: t.Entry) -> None:
         scope, _, purpose = entry.parent.partition("#")
-        within = self.calls.get(scope)
+        within = self._current_row(scope)
         rows, agent = (within.children, within.agent) if within else (self.rows, self.agent)
-        event = EventNode(anchor=f"e{position}", start=self.seconds, end=self.seconds, entry=entry)
-        if within:
-            within.end = self.seconds
+        question = self._questions.add(entry)
+        event = EventNode(anchor=f"e{position}", start=self.seconds, end=self.seconds, entry=entry, question=question)
         match entry:
             case t.Started() if within:
                 within.agent, within.is_agent = AgentNode(name=entry.agent, anchor=within.anchor, above=agent), True
@@ -108,18 +137,19 @@ class Outline:
             case t.Requested():
                 rows.append(self._step(position, entry, agent, purpose))
             case t.Reply() | t.Failed():
-                self._answer(entry, rows, agent)
+                self._answer(entry, agent)
             case t.Called():
-                node = self._call(entry.call, rows, agent)
+                node = self._call(entry.call, scope, agent)
                 node.start = node.start if node.called else self.seconds
-                node.call, node.called, node.held = entry.call, entry, None
+                node.call, node.called = entry.call, entry
             case t.ToolResult():
-                self._call(Call(entry.call_id, entry.name), rows, agent).result = entry
+                self._call(Call(entry.call_id, entry.name), scope, agent).result = entry
             case t.Verdict():
                 self._verdict(event, entry, rows, agent)
-            case t.Decision() if entry.call_id in self.calls:
-                event.answers = self.calls[entry.call_id].held
-                self.calls[entry.call_id].children.append(event)
+            case t.Decision() | t.Withdrawn() if question:
+                self._verdicts_on(question.call, event, agent)
+                answered = None if question.is_deferred else self._current_row(entry.call_id)
+                (answered.children if answered else rows).append(event)
             case t.Finished() | t.Resumed():
                 agent.finished = entry if isinstance(entry, t.Finished) else None
                 rows.append(event)
@@ -130,6 +160,7 @@ class Outline:
 
     def _step(self, position: int, entry: t.Requested, agent: AgentNode, purpose: str) -> StepNode:
         agent.last_step = number = len(self.steps) + 1
+        tokens, jump = self._contexts[position]
         self._asking[entry.parent] = step = StepNode(
             anchor=f"step{number}",
             start=self.seconds,
@@ -138,17 +169,18 @@ class Outline:
             agent=agent,
             purpose=purpose,
             requested=entry,
-            tokens=self._tokens[position],
+            tokens=tokens,
+            jump=jump,
         )
         self.steps.append(step)
         return step
 
-    def _answer(self, entry: t.Reply | t.Failed, rows: list[Node], agent: AgentNode) -> None:
+    def _answer(self, entry: t.Reply | t.Failed, agent: AgentNode) -> None:
         if step := self._asking.pop(entry.parent, None):
             step.outcome, step.end = entry, self.seconds
         if isinstance(entry, t.Reply):
             for call in entry.calls:
-                self._call(call, rows, agent)
+                self._call(call, entry.parent, agent)
             payer: AgentNode | None = agent
             while payer:
                 payer.usage += entry.usage
@@ -156,21 +188,56 @@ class Outline:
 
     def _verdict(self, event: EventNode, verdict: t.Verdict, rows: list[Node], agent: AgentNode) -> None:
         if verdict.call:
-            node = self._call(verdict.call, rows, agent)
-            node.held = verdict if verdict.kind in ("approval", "uncertain") else None
+            node = self._call(verdict.call, verdict.parent, agent)
             if verdict.call.args:  # What was judged, which a hook may have rewritten.
                 node.call = verdict.call
             rows = node.children
+        ruled = self._verdicts_on(verdict.call, event, agent)
+        if not event.question:
+            if any(each.outcome == "rejected" for each in ruled.questions):
+                return  # The refusal only repeats the person's answer.
+            ruled.refusal = verdict
         rows.append(event)
-        self.verdicts.append((event.anchor, agent.last_step, verdict))
 
-    def _call(self, call: Call, rows: list[Node], agent: AgentNode) -> CallNode:
+    def _verdicts_on(self, call: Call | None, event: EventNode, agent: AgentNode) -> VerdictNode:
+        questions = self._questions.by_call[call.id] if call else ()
+        first = VerdictNode(anchor=event.anchor, step=agent.last_step, call=call, questions=questions)
+        return self.verdicts.setdefault(call.id if call else event.anchor, first)
+
+    def _call(self, call: Call, parent: str, agent: AgentNode) -> CallNode:
         """A call's row, which is made where the call is first heard of."""
-        if call.id not in self.calls:
-            anchor = f"call{len(self.calls) + 1}"
-            self.calls[call.id] = CallNode(
-                anchor=anchor, start=self.seconds, end=self.seconds, call=call, agent=agent, step=agent.last_step
+        if not (node := self._current_row(call.id)):
+            anchor, now = f"call{len(self.calls) + 1}", self.seconds
+            node = CallNode(
+                anchor=anchor, start=now, end=now, call=call, parent=parent, agent=agent, step=agent.last_step
             )
-            rows.append(self.calls[call.id])
-        self.calls[call.id].end = self.seconds
-        return self.calls[call.id]
+            self.calls[call.id] = node
+            self._rows_under(parent).append(node)
+        return node
+
+    def _stop_calls(self) -> None:
+        ending = "paused" if self.agent.status == "paused" else "interrupted"
+        for call_id, node in self.calls.items():
+            if not (node.result or call_id in self._stopped):
+                siblings = self.calls[node.parent].children if node.parent in self.calls else self.rows
+                self._stopped[call_id] = "held" if node.status == "pending" else ending, siblings
+
+    def _current_row(self, call_id: str) -> CallNode | None:
+        """The row for what happens to a call now."""
+        if not (node := self.calls.get(call_id)):
+            return None
+        if call_id in self._stopped:
+            stopped_as, siblings = self._stopped.pop(call_id)
+            if node.called or node.children:
+                earlier = (*node.earlier, node)
+                later = replace(node, anchor=f"{earlier[0].anchor}-{len(earlier) + 1}", children=[], earlier=earlier)
+                node.stopped_as, node = stopped_as, later
+            else:  # It was only waiting for its turn.
+                siblings.remove(node)
+            node.start, self.calls[call_id] = self.seconds, node
+            self._rows_under(node.parent).append(node)
+        node.end = self.seconds
+        return node
+
+    def _rows_under(self, parent: str) -> list[Node]:
+        return within.children if (within := self._current_row(parent)) else self.rows

@@ -1,12 +1,13 @@
 """The run at a glance: how it ended, what it cost, who took part, and what was refused."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from sekisho import Usage
 from sekisho.cli.page.markup import Html, code, dollars, duration, gist, h, prose
-from sekisho.cli.page.outline import AgentNode, CallNode, Outline
-from sekisho.cli.page.timeline import VERDICTS, badge
+from sekisho.cli.page.outline import AgentNode, CallNode, Outline, VerdictNode
+from sekisho.cli.page.timeline import PROBLEMS, VERDICTS, badge
 from sekisho.cli.text import as_text, counted
 
 
@@ -37,11 +38,10 @@ def _ending(run: Outline) -> Html:
 
 def _figures(run: Outline) -> list[Html]:
     usage, calls = run.agent.usage, run.calls.values()
-    refused, failed = (sum(call.status == status for call in calls) for status in ("denied", "error"))
     own = sum(not step.agent.above for step in run.steps)
-    figures = [
+    figures: list[tuple[str, str, Sequence[str]]] = [
         ("Steps", f"{len(run.steps):,}", _listed({"by sub-agents": len(run.steps) - own})),
-        ("Calls", f"{len(calls):,}", _listed({"refused": refused, "failed": failed})),
+        ("Calls", f"{len(calls):,}", list(_problems(run))),
         ("Tokens in", f"{usage.input_tokens:,}", _listed({"cached": usage.cached_tokens})),
         ("Tokens out", f"{usage.output_tokens:,}", _listed({"reasoning": usage.reasoning_tokens})),
         ("Cost", *(("–", "no price known") if usage.usd is None else (dollars(usage.usd), ""))),
@@ -50,37 +50,53 @@ def _figures(run: Outline) -> list[Html]:
     return [h("div", h("dt", name), h("dd", value, h("small", note))) for name, value, note in figures]
 
 
+def _problems(run: Outline) -> Iterator[Html]:
+    """Each leads to the first such call or, with the script, filters for them all."""
+    for status, name in PROBLEMS.items():
+        if found := [node for node in run.calls.values() if node.status == status]:
+            yield h("a", f"{len(found):,} {name}", href=f"#{found[0].anchor}", data_filter=f"is:{name}")
+
+
 def _listed(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
 
 
 def sidebar(run: Outline) -> Html:
-    verdicts = [
-        h(
-            "li",
-            h(
-                "a",
-                h(
-                    "span.line",
-                    h("code", verdict.call.name if verdict.call else "the run"),
-                    badge(VERDICTS[verdict.kind]),
-                ),
-                h("span.reason", gist(verdict.reason)),
-                h("small", "by ", ", ".join(verdict.by) or "the runtime", step and f" · step {step}"),
-                href=f"#{anchor}",
-            ),
-        )
-        for anchor, step, verdict in run.verdicts
-    ]
+    verdicts = [_verdict(each) for each in run.verdicts.values()]
     return h(
         "aside",
+        h("a.skip", "Skip to the timeline", href="#timeline"),
         _card("Agents", h("ul.tree", _agent(run.agent))),
         _card(
             f"Verdicts · {len(verdicts):,}" if verdicts else "Verdicts",
             h("ul.verdicts", verdicts) if verdicts else h("p.quiet", "Nothing was refused or held."),
         ),
         run.calls and _card("Tools", _tools(run)),
+        id="sidebar",
+        tabindex=-1,
     )
+
+
+def _verdict(node: VerdictNode) -> Html:
+    """One call: how it came out, then each question with its answer, then any refusal."""
+    step = f" · step {node.step}" if node.step else ""
+    lines: list[Html] = []
+    for question in node.questions:
+        lines += [h("span.reason", gist(question.verdict.reason)), h("span.answer", gist(question.outcome_in_words))]
+        lines += [h("span.reason", gist(question.answer_in_words))] if question.answer_in_words else []
+    if node.refusal:
+        lines.append(h("span.reason", gist(node.refusal.reason)))
+    rules = node.refusal.by if node.refusal else dict.fromkeys(by for each in node.questions for by in each.verdict.by)
+    lines.append(h("small", "by " if node.refusal else "held by ", ", ".join(rules) or "the runtime", step))
+    name = h("span.line", h("code", node.call.name if node.call else "the run"), badge(_outcome(node)))
+    return h("li", h("a", name, lines, href=f"#{node.anchor}"))
+
+
+def _outcome(node: VerdictNode) -> str:
+    if node.refusal:
+        return VERDICTS[node.refusal.kind]
+    outcomes = [each.outcome for each in node.questions if each.outcome != "withdrawn"] or ["withdrawn"]
+    return next((each for each in ("rejected", "waiting", "expired", "dropped") if each in outcomes), outcomes[-1])
 
 
 def _card(title: str, content: Html) -> Html:
@@ -108,7 +124,7 @@ def _tools(run: Outline) -> Html:
     by_name: defaultdict[str, list[CallNode]] = defaultdict(list)
     for node in run.calls.values():
         by_name[node.call.name].append(node)
-    seconds = {name: sum(node.end - node.start for node in nodes if node.called) for name, nodes in by_name.items()}
+    seconds = {name: sum(map(_seconds_running, nodes)) for name, nodes in by_name.items()}
     rows = (
         h(
             "tr",
@@ -119,3 +135,7 @@ def _tools(run: Outline) -> Html:
         for name in sorted(seconds, key=seconds.__getitem__, reverse=True)
     )
     return h("table", rows)
+
+
+def _seconds_running(node: CallNode) -> float:
+    return sum(row.end - row.start for row in (*node.earlier, node) if row.called)

@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
+from sekisho import Call
 from sekisho import transcript as t
-from sekisho.cli.page.chart import PARTS
+from sekisho.cli.page.chart import PARTS, jump_of
 from sekisho.cli.page.markup import Html, attachment, code, dollars, duration, gist, h, prose
 from sekisho.cli.page.outline import CallNode, EventNode, Node, Outline, StepNode
-from sekisho.cli.text import as_json, as_text
+from sekisho.cli.questions import Question
+from sekisho.cli.text import as_json, as_text, counted
 
 MAX_OPEN_CALLS = 40  # A longer run starts folded.
 BATCH = 40
-VERDICTS = {"deny": "denied", "terminate": "terminated", "approval": "approval", "uncertain": "uncertain"}
-GOOD = {"ok", "done", "approved", "took effect"}
+VERDICTS = {"deny": "denied", "terminate": "terminated"}
+PROBLEMS = {"denied": "refused", "error": "failed"}  # What the header and the filter call these statuses.
+GOOD = {"ok", "done", "approved", "took effect", "answered"}
 BAD = {"denied", "terminated", "error", "failed", "withheld", "rejected"}
 
 
@@ -39,6 +42,7 @@ def section(run: Outline) -> Html:
         _rows(run, run.rows),
         nothing,
         id="timeline",
+        tabindex=-1,
     )
 
 
@@ -55,20 +59,28 @@ def _row(run: Outline, node: Node) -> Html:
     if isinstance(node, CallNode):
         return _call(run, node)
     assert isinstance(node, EventNode)
-    match entry := node.entry:
-        case t.Verdict():
-            by = (h("code", name) for name in entry.by)
-            return _ruling(node, VERDICTS[entry.kind], h("span.by", by), prose(entry.reason))
-        case t.Decision() if node.answers and node.answers.kind == "uncertain":
-            return _ruling(node, "took effect" if entry.answer else "had no effect")
-        case t.Decision():
-            return _ruling(node, "approved" if entry.answer else "rejected")
+    entry = node.entry
+    if isinstance(entry, t.Verdict):
+        by = h("span.by", (h("code", name) for name in entry.by))
+        role = entry.role and h("b", f"for {entry.role}")
+        return _ruling(node, VERDICTS.get(entry.kind, entry.kind), role, by, prose(entry.reason))
+    if node.question:
+        return _answer(node, node.question)
     kind, title, said, status, *more = _event(entry)
     return _fold(run, node, kind, title, said, [said and prose(said), *more], status)
 
 
-def _ruling(node: Node, status: str, *content: Html) -> Html:
-    return h(f"div.row.ruling.{_tone(status)}", h("div.own", badge(status), content), id=node.anchor)
+def _answer(node: EventNode, question: Question) -> Html:
+    who = question.outcome_in_words.removeprefix(question.outcome).lstrip(", ")
+    # The answer to a question that was left open stands far from it.
+    about = question.is_deferred and [h("code", question.call.name), prose(question.verdict.reason)]
+    said = question.answer_in_words
+    return _ruling(node, question.outcome, who and h("b", who), about, said and prose(said))
+
+
+def _ruling(node: EventNode, status: str, *content: Any) -> Html:
+    own, call_id = h("div.own", badge(status), content), node.question and node.question.call.id
+    return h(f"div.row.ruling.{_tone(status)}", own, id=node.anchor, data_call=call_id, tabindex=-1)
 
 
 def _event(entry: t.Entry) -> tuple[Any, ...]:
@@ -84,6 +96,8 @@ def _event(entry: t.Entry) -> tuple[Any, ...]:
             return "event", "State", "\n".join(changes), "", entry.by and h("p.quiet", f"Changed by {entry.by}")
         case t.Disabled():
             return "event", "Disabled", entry.name, ""
+        case t.Labelled():
+            return "event", "Read", f"{' and '.join(entry.labels)} content", ""
         case t.Revised() | t.Summary():
             return "event", type(entry).__name__, entry.text, ""
         case t.Finished():
@@ -106,7 +120,7 @@ def _step(run: Outline, step: StepNode) -> Html:
         "step",
         f"Step {step.number}" + (f" ({step.purpose})" if step.purpose else ""),
         said,
-        [*_replied(step), *_asked(step)],
+        [*_replied(step), step.jump and _part("Grew", h("p", jump_of(run, step))), *_asked(step)],
         status,
         note,
         data_tokens=" ".join(str(step.tokens[part]) for part in PARTS),
@@ -139,25 +153,17 @@ def _asked(step: StepNode) -> Iterator[Any]:
 def _call(run: Outline, node: CallNode) -> Html:
     call, result = node.call, node.result
     language = run.languages.get(call.name)
-    values = list(call.args.values())
-    only = values[0] if len(values) == 1 and isinstance(values[0], str) else None
-    if call.malformed is not None:
-        said, given = call.malformed, _part("Malformed", code(call.malformed))
-    elif only is not None and language:
-        said, given = only, _part("Code", code(only, language))
-    else:
-        said = only or ", ".join(f"{name}={as_json(value)}" for name, value in call.args.items())
-        given = _part("Arguments", _arguments(call.args))
-    before = [
-        (call.args or call.malformed) and not node.is_agent and given,
-        node.called and node.called.guards and _part("Passed", _names(node.called.guards)),
-    ]
-    inside = node.children and _rows(run, node.children)
+    said, given = _given(call, language)
+    before = [(call.args or call.malformed) and not node.is_agent and given]
     # A refusal's result only repeats its verdict, and a sub-agent's its answer.
     repeats = result and node.children and (result.status == "denied" or (node.is_agent and result.status == "ok"))
     after = list(_returned(result)) if result and not (repeats and not result.filtered) else []
+    if node.called and node.called.guards:
+        passed = _part("Passed", _names(node.called.guards))
+        before, after = (before, [passed, *after]) if node.questions else ([*before, passed], after)
+    if result and result.remark:
+        after.append(_part("Remark", prose(result.remark)))
     notable = language or node.children or node.status != "ok" or (result and result.files)
-    effect = node.called.effect if node.called else ""
     return _fold(
         run,
         node,
@@ -166,10 +172,32 @@ def _call(run: Outline, node: CallNode) -> Html:
         said,
         before,
         node.status,
-        " · ".join(filter(None, ["sub-agent" if node.is_agent else effect, *(result.labels if result else ())])),
-        (inside, after and h("div.own.body", after)),
+        " · ".join(filter(None, _notes(node))),
+        (node.children and _rows(run, node.children), after and h("div.own.body", after)),
         open=bool(notable) and len(run.calls) <= MAX_OPEN_CALLS,
+        data_call=call.id,
+        data_problem=PROBLEMS.get(node.status),
     )
+
+
+def _given(call: Call, language: str | None) -> tuple[str, Html]:
+    """What a call was given, in one line and in full."""
+    values = list(call.args.values())
+    only = values[0] if len(values) == 1 and isinstance(values[0], str) else None
+    if call.malformed is not None:
+        return call.malformed, _part("Malformed", code(call.malformed))
+    if only is not None and language:
+        return only, _part("Code", code(only, language))
+    said = only or ", ".join(f"{name}={as_json(value)}" for name, value in call.args.items())
+    return said, _part("Arguments", _arguments(call.args))
+
+
+def _notes(node: CallNode) -> Iterator[str]:
+    if node.called:
+        yield "sub-agent" if node.is_agent else node.called.effect
+    if node.result:
+        yield from node.result.labels
+        yield "" if node.result.cause == "refused" else node.result.cause
 
 
 def _arguments(args: dict[str, Any]) -> Html:
@@ -212,9 +240,11 @@ def _fold(
         "summary.own",
         isinstance(node, CallNode) and node.step and h("span.origin", f"Step {node.step} "),
         h("span.title", title),
+        isinstance(node, CallNode) and node.earlier and h("span.quiet", "continued"),
         h("span.said", gist(said), dir="auto"),
         status not in ("", "ok") and badge(status),
         note and h("span.note", note),
+        isinstance(node, CallNode) and node.result and h("span.size", counted(len(node.result.text), "char")),
         h("span.took", timed and duration(length)),
         h("span.track", h("i", style=f"left:{node.start / whole:.2%};width:{length / whole:.2%}")),
     )
