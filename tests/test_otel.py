@@ -9,13 +9,13 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
-from sekisho import Agent, Context, Harness, JournalError, tool
+from sekisho import Agent, Approve, Context, Harness, JournalError, Reject, tool
 from sekisho.context import Summarize
 from sekisho.journal import open_journal
 from sekisho.models.errors import ModelError
 from sekisho.otel import Tracing
 from sekisho.testing import ScriptedModel, call
-from sekisho.transcript import Called, Reply, Usage
+from sekisho.transcript import Called, Reply, Usage, User
 
 
 class Spans(SpanProcessor):
@@ -197,6 +197,55 @@ def test_a_pause_ends_every_span_and_a_resume_begins_new_ones(spans, same_proces
     ]
     assert [link.context for link in spans.all[0].links] == [first.context] * same_process
     assert spans.all[0].events[0].attributes["sekisho.answer"] is True
+
+
+def events(spans, name):
+    return [dict(event.attributes) for span in spans.all for event in span.events if event.name == f"sekisho.{name}"]
+
+
+@pytest.mark.parametrize("content", [False, True])
+def test_questions_and_answers_are_events_that_share_an_id(spans, content):
+    class Manager(Harness):
+        def before_tool(self, call, ctx):
+            ctx.require_approval(f"Pay {call.args['amount']}?", role="manager")
+
+    agent = traced(spans, call("pay", amount=500), "Done.", tools=[pay], harness=[Manager()], content=content)
+    manager, anyone = (paused := agent.run("Pay.")).pending
+    (again,) = agent.resume(paused.run_id, {anyone.id: Approve(by="SECRET aoi", args={"amount": 50})}).pending
+    agent.resume(paused.run_id, {again.id: Reject("SECRET reason")})
+    asked = [(each.get("sekisho.question"), each.get("sekisho.role")) for each in events(spans, "verdict")]
+    assert asked == [(manager.id, "manager"), (anyone.id, None), (again.id, "manager"), (None, None)]
+    assert [each["sekisho.question"] for each in events(spans, "withdrawn")] == [manager.id]
+    edit, rejection = events(spans, "decision")
+    assert (edit["sekisho.question"], edit["sekisho.edited"], rejection["sekisho.answer"]) == (anyone.id, True, False)
+    words = edit.get("sekisho.answered_by"), edit.get("sekisho.args"), rejection.get("sekisho.reason")
+    assert words == (("SECRET aoi", '{"amount": 50}', "SECRET reason") if content else (None, None, None))
+    assert spans.named("execute_tool pay")[0].attributes["sekisho.cause"] == "refused"
+
+
+def test_a_call_that_is_left_waiting_is_no_error_and_its_late_answer_is_traced(spans):
+    class Later(Harness):
+        def before_tool(self, call, ctx):
+            ctx.require_approval("Staff must agree.", wait=False)
+
+    agent = traced(spans, call("pay", amount=5), "Asked.", "Paid.", tools=[pay], harness=[Later()])
+    asked = agent.run("Pay.")
+    agent.resume(asked.run_id, {asked.pending[0].id: Approve()})
+    waited, made = (span.attributes for span in spans.named("execute_tool pay"))
+    assert (waited["sekisho.status"], made["sekisho.status"]) == ("waiting", "ok") and "error.type" not in waited
+    assert spans.named("answer")[0].events[0].attributes["sekisho.question"] == asked.pending[0].id
+    old, new = waited["gen_ai.tool.call.id"], made["gen_ai.tool.call.id"]
+    assert events(spans, "repeat") == [{"sekisho.waited": (old,), "sekisho.calls": (new,)}]
+
+
+def test_a_hand_off_and_imported_messages_are_traced(spans):
+    billing = Agent(ScriptedModel("Billing here."), name="billing")
+    agent = traced(spans, call("transfer_to_billing"), handoffs=[billing], content=True)
+    agent.run("My bill?", history=[User("Hello."), Reply("Good day.")])
+    first, second = (span.attributes for span in spans.named("chat scripted"))
+    sent = [each["parts"][0]["content"] for each in json.loads(first["gen_ai.input.messages"])]
+    assert sent == ["Hello.", "Good day.", "My bill?"] and second["gen_ai.agent.name"] == "billing"
+    assert spans.named("execute_tool transfer_to_billing")[0].attributes["sekisho.handoff"] == "billing"
 
 
 def test_a_write_that_times_out_is_uncertain(spans):

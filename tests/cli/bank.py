@@ -59,6 +59,11 @@ class TwoSignatures(Harness):
             ctx.require_approval(f"The {role} must sign.", role=role)
 
 
+class Later(Harness):
+    def before_tool(self, call, ctx):
+        ctx.require_approval("Staff must agree.", role="staff", wait=False, expires_in=3600)
+
+
 class Rate(Harness):
     def before_tool(self, call, ctx):
         ctx.require_approval(f"The rate is {os.environ['BANK_RATE']}.")
@@ -72,6 +77,7 @@ class Frozen(Harness):
 agent = Agent("chat:scripted", name="bank", instructions="You keep the books.", tools=[pay, statements])
 frozen = agent.replace(harness=[Frozen()])
 signed = agent.replace(harness=[TwoSignatures()])
+patient = agent.replace(harness=[Later()])
 rated = agent.replace(harness=[Rate()])
 asking = agent.replace(tools=[split, pay])
 thrifty = agent.replace(budget=Budget(steps=1))

@@ -116,6 +116,41 @@ def test_a_tool_that_asks_gets_values_of_its_types(sekisho, pause):
     assert sekisho("resume", "last", "--answer", "1e3").code == 0 and ledger() == "1e3 30\n"
 
 
+def test_a_question_that_was_left_open_is_answered_later_in_a_run_of_its_own(sekisho, server):
+    server.says(call("pay", to="Ann", amount=5), "I have asked.", "You are welcome.", "It is paid.")
+    asked = sekisho("run", "Pay.", "--agent", f"{BANK}:patient", "--thread", "t")
+    assert asked[:2] == (0, "I have asked.\n") and "→ waiting" in asked.err and "approval from staff" in asked.err
+    approve, _ = remedies(asked.err)
+    assert remedies(sekisho("run", "Thanks.", "--agent", f"{BANK}:patient", "--thread", "t").err)[0][2:] == approve[2:]
+    assert sekisho(*approve)[:2] == sekisho(*approve)[:2] == (0, "It is paid.\n") and ledger() == "Ann 5\n"
+    paid, thanked, _ = (run["run_id"] for run in sekisho("runs", "--json").json)
+    assert "◆ pay: approved by aoi as staff. Staff must agree.\n● pay" in sekisho("show", paid).out
+    assert [outcome for outcome, _ in answers(sekisho)] == ["approved"]
+    earlier = sekisho("show", thanked, "--json").json
+    assert (earlier["output"], earlier["pending"]) == ("You are welcome.", [])
+    assert sekisho("replay", paid).code == 0  # Its agent is known, though no command named it.
+
+
+def test_a_question_that_has_expired_takes_no_answer(sekisho, pause, monkeypatch):
+    (asked,) = pause(call("pay", to="Ann", amount=5), agent="patient")
+    monkeypatch.setattr("time.time", lambda: asked["expires"] + 1)
+    assert answers(sekisho) == [("expired", None)] and not remedies(sekisho("show", "last").out)
+    late = sekisho("resume", "last", "--approve", asked["question_id"])
+    assert late.code == 2 and "has expired" in late.err and not ledger()
+
+
+def test_a_chat_goes_on_past_an_open_question_until_resume_asks_it(terminal, server):
+    server.says(call("pay", to="Ann", amount=5), "I have asked.", "It is paid.")
+    chat = terminal("chat", "--agent", f"{BANK}:patient")
+    chat.say("Pay.")
+    assert "Run it?" not in chat.sees("1 question left open.")
+    chat.say("/resume")
+    chat.sees("Run it?")
+    chat.enter("y")
+    chat.sees("It is paid.")
+    assert ledger() == "Ann 5\n"
+
+
 @pytest.fixture
 def uncertain(process, sekisho, server, monkeypatch):
     server.says(call("pay", to="Ann", amount=5), "Settled.")

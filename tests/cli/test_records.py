@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from sekisho.testing import call
+from sekisho import Agent, Context, tool
+from sekisho.testing import ScriptedModel, call
+from sekisho.transcript import User
 from tests.cli.samples import BANK, HOSTILE, SPELLED
 
 
@@ -61,6 +63,26 @@ def test_show_gives_the_timeline_one_request_json_or_a_page(sekisho, done):
     assert sekisho("show", done, "--step", 3).code == 2
     assert sekisho("show", done, "--json").json["calls"][0]["result"] == "Paid."
     assert sekisho("show", done, "--html", "run.html").code == 0 and "Paid Ann." in Path("run.html").read_text()
+
+
+def test_show_tells_of_imported_messages_labels_and_a_hand_off(sekisho):
+    @tool(effect="read", untrusted=True)
+    def mail(ctx: Context) -> None:
+        """Fetch the mail."""
+        ctx.state["mail"] = "From a stranger."
+
+    @tool(effect="read")
+    def recall(ctx: Context) -> str:
+        """Read it."""
+        return ctx.state["mail"]
+
+    billing = Agent(ScriptedModel("Billing here."), name="billing")
+    screen = Agent(ScriptedModel('{"value": true}')).quarantine(mail, name="screen", summary="Ask.", output=bool)
+    model = ScriptedModel(call("screen", question="Any mail?"), call("recall"), call("transfer_to_billing"))
+    Agent(model, tools=[screen, recall], handoffs=[billing], journal="own.db").run("Hi.", history=[User(HOSTILE)])
+    shown = sekisho("show", "last", "--journal", "own.db", "--full").out
+    assert f"Imported User: {SPELLED}\n> Hi." in shown and "Read untrusted content." in shown.partition("● recall")[2]
+    assert "● transfer_to_billing\n  → The agent billing now has the conversation." in shown
 
 
 def test_what_was_recorded_shows_as_text(sekisho, server):

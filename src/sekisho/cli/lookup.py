@@ -11,7 +11,7 @@ from sekisho.cli.agent_spec import AgentSpec, journal_at
 from sekisho.cli.failure import UsageError
 from sekisho.cli.questions import Question, Questions
 from sekisho.journal import Journal, RunInfo, open_journal
-from sekisho.transcript import Entry, Finished
+from sekisho.transcript import Decision, Entry, Finished, Withdrawn
 
 
 def add_run(parser: argparse.ArgumentParser, *, or_export: bool = True) -> None:
@@ -67,7 +67,8 @@ class RecordedRun:
     @property
     def ending(self) -> Finished | None:
         """None for a run that is under way, or that crashed."""
-        last = self.transcript[-1]
+        # The answer to a question that was left open is recorded after the end.
+        last = next(each for each in reversed(self.transcript) if not isinstance(each, Decision | Withdrawn))
         return last if isinstance(last, Finished) and not last.parent else None
 
     @cached_property

@@ -26,6 +26,7 @@ class ProgressPrinter:
     def __init__(self, screen: Screen, *, whole: bool = False, reads_back: bool = False) -> None:
         self.screen, self._whole, self._reads_back = screen, whole, reads_back
         self._questions = Questions()
+        self._told: set[Question] = set()
         self.reviewed: set[str] = set()  # Calls that a person has just been shown in full.
         self._depths = {"": -1}
         self._unshown: dict[str, Call] = {}
@@ -50,6 +51,9 @@ class ProgressPrinter:
                 self._answer = "" if entry.calls else entry.text
                 if entry.calls:
                     self.block(entry.text, indent)
+                for call_id in entry.repeats if self._reads_back else ():  # They may have been answered in another run.
+                    for each in self._questions.by_call[call_id]:
+                        self._closed(each, indent)
             case t.Called(call=call):
                 self._call(call, indent)
             case t.Verdict(call=Call() as call):
@@ -76,6 +80,10 @@ class ProgressPrinter:
         match entry:
             case t.Summary():
                 return "Earlier messages were summarised."
+            case t.Imported(message) if self._reads_back:
+                return clip(
+                    f"Imported {type(message).__name__}: {message.text}", None if self._whole else MAX_INLINE_CHARS
+                )
             case t.Labelled() if self._reads_back:
                 return f"Read {' and '.join(entry.labels)} content."
             case t.Prepared() if entry.disabled and self._whole:
@@ -98,6 +106,9 @@ class ProgressPrinter:
             self.block(text, f"{indent}  │ ")
 
     def _closed(self, question: Question, indent: str) -> None:
+        if question in self._told:
+            return
+        self._told.add(question)
         limit = None if self._whole else MAX_LINE_CHARS
         said = f"◆ {question.call.name}: {question.outcome_in_words}. {question.verdict.reason}"
         self.screen.line(indent, (one_line(said, limit), "yellow"))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from sekisho import Call
 from sekisho.cli.text import as_json
-from sekisho.transcript import Called, Decision, Entry, ToolResult, Verdict, Withdrawn
+from sekisho.transcript import Called, Decision, Entry, Reply, ToolResult, Verdict, Withdrawn
 
 OUTCOMES = {  # By kind, for an answer that is true and one that is false.
     "approval": ("approved", "rejected"),
@@ -38,7 +38,7 @@ class Question:
     @property
     def outcome(self) -> str:
         if decision := self.decision:
-            return OUTCOMES[self.verdict.kind][not decision.answer]
+            return "expired" if decision.expired else OUTCOMES[self.verdict.kind][not decision.answer]
         if self.closed_by:
             return "withdrawn" if isinstance(self.closed_by, Withdrawn | Verdict) else "dropped"
         return "expired" if self.verdict.expires and self.verdict.expires <= time.time() else "waiting"
@@ -48,11 +48,15 @@ class Question:
         return self.outcome == "waiting"
 
     @property
+    def is_refused(self) -> bool:
+        return self.decision is not None and self.outcome in ("rejected", "expired")
+
+    @property
     def outcome_in_words(self) -> str:
         """Such as "approved by aoi as manager", or "waiting for manager"."""
         role, by = self.verdict.role, self.decision and self.decision.by
         said = ", according to" if self.verdict.kind == "uncertain" else " by"
-        link = "as" if self.decision else "for"
+        link = "as" if self.decision and not self.decision.expired else "for"
         return self.outcome + (f"{said} {by}" if by else "") + (f" {link} {role}" if role else "")
 
     @property
@@ -92,7 +96,7 @@ class Questions:
                 return question
             case Decision() | Withdrawn() if named := self.by_id.get(entry.question or entry.call_id):
                 named.closed_by = entry
-                if named.outcome == "rejected":
+                if named.is_refused:
                     self._close(entry.call_id, entry)
                 return named
             case ToolResult(status="waiting"):
@@ -100,6 +104,10 @@ class Questions:
                     each.is_deferred = True
             case ToolResult():
                 self._close(entry.call_id, entry)
+            case Reply():  # A call that is made again, under a new id, brings its questions along.
+                self.by_call |= {
+                    call.id: self.by_call[old] for old, call in zip(entry.repeats, entry.calls, strict=False)
+                }
             case Called():
                 self._close(entry.call.id, entry)
         return None
@@ -107,6 +115,10 @@ class Questions:
     @property
     def open(self) -> list[Question]:
         return [question for question in self.by_id.values() if question.is_open]
+
+    def first_id(self, call_id: str) -> str:
+        """The id that a call had when it was first asked about."""
+        return asked[0].call.id if (asked := self.by_call.get(call_id)) else call_id
 
     def _close(self, call_id: str, entry: Entry) -> None:
         for question in self.by_call.get(call_id, ()):

@@ -32,7 +32,7 @@ def finish_reason(reply: t.Reply) -> str:
 
 def message(entry: t.Message) -> Attributes:
     if isinstance(entry, t.ToolResult):
-        part = {"type": "tool_call_response", "id": entry.call_id, "response": entry.text}
+        part = {"type": "tool_call_response", "id": entry.call_id, "response": result_text(entry)}
         return {"role": "tool", "parts": [part]}
     if not isinstance(entry, t.Reply):
         return {"role": "user", "parts": [{"type": "text", "content": entry.text}]}
@@ -40,6 +40,11 @@ def message(entry: t.Message) -> Attributes:
     parts: list[Attributes] = [{"type": kind, "content": text} for kind, text in said.items() if text]
     parts += ({"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.args} for call in entry.calls)
     return {"role": "assistant", "parts": parts}
+
+
+def result_text(result: t.ToolResult) -> str:
+    """As the model gets it."""
+    return f"{result.text}\n{result.remark}" if result.remark else result.text
 
 
 def output(reply: t.Reply) -> str:

@@ -11,13 +11,14 @@ from opentelemetry import context, trace
 from sekisho import transcript as t
 from sekisho.otel import conventions
 from sekisho.otel.conventions import Attributes
+from sekisho.otel.events import event_of
 
 OPENED_BY = context.create_key("sekisho.entry")
 
 
 @dataclass(eq=False)
 class _OpenSpan:
-    """A span that has not ended. The last three fields are an agent's."""
+    """A span that has not ended. The last four fields are an agent's, though a hand-off has `handed_to` too."""
 
     span: trace.Span
     name: str
@@ -26,6 +27,7 @@ class _OpenSpan:
     usage: t.Usage = field(default_factory=t.Usage)
     unsent: list[t.Message] = field(default_factory=list)
     instructions: str = ""
+    handed_to: str = ""
 
     def lineage(self) -> Iterable["_OpenSpan"]:
         each: _OpenSpan | None = self
@@ -47,6 +49,8 @@ class RunTrace:
 
     def add(self, entry: t.Entry) -> None:
         agent = self.agents.get(entry.parent)
+        if (event := event_of(entry, self._content)) and (around := self._around(entry)):
+            around.span.add_event(*event, _nanoseconds(entry))
         match entry:
             case t.Started() | t.Resumed() if entry.parent in self._tools:
                 self.begin_agent(entry, self._tools[entry.parent].name, [])
@@ -62,15 +66,15 @@ class RunTrace:
                 self._end_tool(entry)
             case t.Suspended() if entry.call_id in self._tools:
                 self._close(self._tools[entry.call_id], entry, "suspended")
-            case t.Verdict():
-                self._verdict(entry)
-            case t.Decision():
-                self._event(entry, "decision", {"gen_ai.tool.call.id": entry.call_id, "sekisho.answer": entry.answer})
+            case t.Verdict(kind="uncertain", call=t.Call() as call) if call.id in self._tools:
+                self._close(self._tools[call.id], entry, "uncertain", "uncertain", entry.reason)
         if agent and self._content:
             if isinstance(entry, t.User | t.Feedback | t.ToolResult):
                 agent.unsent.append(entry)
+            elif isinstance(entry, t.Imported):
+                agent.unsent.append(entry.message)
             elif isinstance(entry, t.Revised):  # A hook may have taken something out of the prompt for good reason.
-                agent.unsent = [t.User(entry.text) if isinstance(each, t.User) else each for each in agent.unsent]
+                agent.unsent = _with_prompt(agent.unsent, entry.text)
 
     def begin_agent(self, entry: t.Started | t.Resumed, name: str, links: list[trace.Link]) -> None:
         name = entry.agent if isinstance(entry, t.Started) else name
@@ -82,7 +86,7 @@ class RunTrace:
         self.agents[entry.parent] = self._open("invoke_agent", name, entry, attributes, links=links)
 
     def _end_agent(self, agent: _OpenSpan, entry: t.Finished) -> None:
-        agent.span.set_attributes(conventions.usage(agent.usage))
+        agent.span.set_attributes(conventions.usage(agent.usage) | conventions.given({"sekisho.cause": entry.cause}))
         if entry.status == "done" and self._content:
             answer = entry.output if isinstance(entry.output, str) else conventions.as_json(entry.output)
             agent.span.set_attribute("gen_ai.output.messages", conventions.output(t.Reply(answer)))
@@ -97,6 +101,8 @@ class RunTrace:
             "gen_ai.request.max_tokens": entry.max_tokens,
             "gen_ai.output.type": "json" if entry.typed else None,
             "sekisho.purpose": entry.parent.partition("#")[2],
+            "sekisho.disabled": entry.disabled,
+            "gen_ai.agent.name": (agent := self.agents.get(entry.parent)) and agent.handed_to,
         }
         if self._content:
             attributes |= self._sent(entry)
@@ -151,33 +157,33 @@ class RunTrace:
             "gen_ai.tool.type": "function",
         }
         if isinstance(entry, t.Called):
-            attributes |= {"sekisho.effect": entry.effect, "sekisho.guards": entry.guards}
+            attributes |= {
+                "sekisho.effect": entry.effect,
+                "sekisho.guards": entry.guards,
+                "sekisho.handoff": entry.handoff,
+            }
             attributes["gen_ai.tool.call.arguments"] = self._content and conventions.as_json(call.args)
         self._tools[call.id] = self._open("execute_tool", name, entry, attributes)
+        self._tools[call.id].handed_to = entry.handoff if isinstance(entry, t.Called) else ""
         self._make_current(self._tools[call.id], entry)
 
     def _end_tool(self, entry: t.ToolResult) -> None:
         if entry.call_id not in self._tools:  # It never started, so its span has no length.
             self._begin_tool(entry, t.Call(entry.call_id, entry.name))
         tool, ok = self._tools[entry.call_id], entry.status == "ok"
+        tool.span.set_attributes(conventions.given({"sekisho.cause": entry.cause, "sekisho.labels": entry.labels}))
         if ok and self._content:
-            tool.span.set_attribute("gen_ai.tool.call.result", entry.text)
-        self._close(tool, entry, entry.status, "" if ok else entry.status, entry.text)
+            tool.span.set_attribute("gen_ai.tool.call.result", conventions.result_text(entry))
+        if ok and tool.handed_to and tool.above:
+            tool.above.handed_to = tool.handed_to
+        error = "" if ok or entry.status == "waiting" else entry.status
+        self._close(tool, entry, entry.status, error, conventions.result_text(entry))
 
-    def _verdict(self, entry: t.Verdict) -> None:
-        attributes = {
-            "sekisho.verdict": entry.kind,
-            "sekisho.by": entry.by,
-            "sekisho.reason": self._content and entry.reason,
-            "gen_ai.tool.call.id": entry.call and entry.call.id,
-        }
-        self._event(entry, "verdict", conventions.given(attributes))
-        if entry.kind == "uncertain" and entry.call and (tool := self._tools.get(entry.call.id)):
-            self._close(tool, entry, "uncertain", "uncertain", entry.reason)
-
-    def _event(self, entry: t.Entry, name: str, attributes: Attributes) -> None:
-        if around := self._around(entry):
-            around.span.add_event(f"sekisho.{name}", attributes, _nanoseconds(entry))
+    def add_late(self, entry: t.Decision) -> None:
+        """The answer to a question that a finished run left open has no span around it, so it gets its own."""
+        self.agents[""] = self._open("answer", "", entry, {})
+        self.add(entry)
+        self._close(self.agents[""], entry, "done")
 
     def _around(self, entry: t.Entry) -> _OpenSpan | None:
         scope = entry.parent.partition("#")[0]
@@ -220,6 +226,12 @@ class RunTrace:
         opened.span.end(_nanoseconds(entry))
         if opened.attached and opened.attached[0] is current_task():  # Another task's context ends with that task.
             context.detach(opened.attached[1])
+
+
+def _with_prompt(messages: list[t.Message], text: str) -> list[t.Message]:
+    """The prompt is the last of a user's messages. Any before it were imported."""
+    prompt = next((each for each in reversed(messages) if isinstance(each, t.User)), None)
+    return [t.User(text) if each is prompt else each for each in messages]
 
 
 def current_task() -> asyncio.Task[Any] | None:

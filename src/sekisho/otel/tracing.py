@@ -16,7 +16,7 @@ class Tracing:
 
     Args:
         provider: Where spans go. Left out, the global tracer provider.
-        content: Also record prompts, replies, arguments, results, and the words of verdicts and errors.
+        content: Also record prompts, replies, arguments, results, who answered, and the words of verdicts and errors.
     """
 
     def __init__(self, provider: trace.TracerProvider | None = None, *, content: bool = False) -> None:
@@ -33,6 +33,8 @@ class Tracing:
                 self._end(run_id, entry)
             else:
                 run.add(entry)
+        elif isinstance(entry, t.Decision):
+            RunTrace(self._tracer, self._content, run_id, None).add_late(entry)
 
     def _begin(self, run_id: str, entry: t.Started | t.Resumed) -> None:
         self._abandon(run_id)

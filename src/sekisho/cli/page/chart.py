@@ -63,7 +63,7 @@ def jump_of(run: Outline, step: StepNode) -> list[str]:
     return [
         f"+{tokens:,} tokens, after the result of ",
         link,
-        f" and {counted(others, 'shorter one')}" if others else "",
+        f" and {counted(others, 'smaller one')}" if others else "",
     ]
 
 

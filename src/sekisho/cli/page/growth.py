@@ -11,7 +11,7 @@ MIN_SHARE = 0.2  # Of the request before.
 
 
 class Jump(NamedTuple):
-    """A request is `tokens` larger than its agent's last. Results brought most of that, and this is the longest."""
+    """A request is `tokens` larger than its agent's last. Results brought most of that, and this is the largest."""
 
     tokens: int
     call_id: str
@@ -36,8 +36,13 @@ def _jump(step: Step, tokens: dict[str, int], earlier: Step, earlier_tokens: dic
     sent_before = {each.call_id for each in _results(earlier)}
     if not (new := [each for each in _results(step) if each.call_id not in sent_before]):
         return None
-    longest = max(new, key=lambda each: len(each.text))
-    return Jump(growth, longest.call_id, longest.name, len(new) - 1)
+    largest = max(new, key=lambda each: _tokens_of(each, step))
+    return Jump(growth, largest.call_id, largest.name, len(new) - 1)
+
+
+def _tokens_of(result: ToolResult, step: Step) -> int:
+    """As the chart estimates them, so that images count too."""
+    return step.replace(request=step.request.replace(messages=(result,)), reply=None).tokens["results"]
 
 
 def _results(step: Step) -> Iterator[ToolResult]:

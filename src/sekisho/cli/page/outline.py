@@ -32,6 +32,7 @@ class AgentNode:
     finished: t.Finished | None = None
     task: str = ""
     last_step: int = 0
+    handed_to: list[str] = field(default_factory=list)
 
     @property
     def status(self) -> str:
@@ -42,12 +43,14 @@ class AgentNode:
 class EventNode(Node):
     entry: t.Entry
     question: Question | None = None  # That it asks, answers or withdraws.
+    stands_apart: bool = False  # It answers a question that was left open, so it is in no call's row.
 
 
 @dataclass(kw_only=True, eq=False)
 class StepNode(Node):
     number: int
     agent: AgentNode
+    agent_name: str  # Of the one that had the conversation then.
     purpose: str  # "" for the conversation itself.
     requested: t.Requested
     tokens: dict[str, int]
@@ -111,22 +114,26 @@ class Outline:
         self.languages = {spec.name: spec.language for spec in specs if isinstance(spec, t.ToolSpec)}
         own_steps = (step for step in steps(thread) if step.position > first)
         self._contexts = {position: (tokens, jump) for position, tokens, jump in jumps(own_steps)}
+        self._told: set[tuple[Question, type]] = set()  # Each question's entries that have a row.
         self._asking: dict[str, StepNode] = {}
-        self._questions = Questions(thread[: first + 1])
+        self.questions = Questions(thread[: first + 1])
         self._stopped: dict[str, tuple[str, list[Node]]] = {}  # Calls not heard of since a resume: why, and where.
         for position in range(first + 1, len(thread)):
-            if not isinstance(entry := thread[position], t.Resumed):
-                self.seconds += max(entry.time - thread[position - 1].time, 0)
-            elif not entry.parent:
+            entry = thread[position]
+            if isinstance(entry, t.Resumed) and not entry.parent:
                 self._stop_calls()
+            elif not self.agent.finished:
+                self.seconds += max(entry.time - thread[position - 1].time, 0)
             self._add(position, entry)
 
     def _add(self, position: int, entry: t.Entry) -> None:
         scope, _, purpose = entry.parent.partition("#")
         within = self._current_row(scope)
         rows, agent = (within.children, within.agent) if within else (self.rows, self.agent)
-        question = self._questions.add(entry)
+        question = self.questions.add(entry)
         event = EventNode(anchor=f"e{position}", start=self.seconds, end=self.seconds, entry=entry, question=question)
+        if question:
+            self._told.add((question, type(entry)))
         match entry:
             case t.Started() if within:
                 within.agent, within.is_agent = AgentNode(name=entry.agent, anchor=within.anchor, above=agent), True
@@ -143,12 +150,13 @@ class Outline:
                 node.start = node.start if node.called else self.seconds
                 node.call, node.called = entry.call, entry
             case t.ToolResult():
-                self._call(Call(entry.call_id, entry.name), scope, agent).result = entry
+                self._result(entry, agent)
             case t.Verdict():
                 self._verdict(event, entry, rows, agent)
             case t.Decision() | t.Withdrawn() if question:
                 self._verdicts_on(question.call, event, agent)
                 answered = None if question.is_deferred else self._current_row(entry.call_id)
+                event.stands_apart = answered is None
                 (answered.children if answered else rows).append(event)
             case t.Finished() | t.Resumed():
                 agent.finished = entry if isinstance(entry, t.Finished) else None
@@ -167,6 +175,7 @@ class Outline:
             end=self.seconds,
             number=number,
             agent=agent,
+            agent_name=agent.handed_to[-1] if agent.handed_to else agent.name,
             purpose=purpose,
             requested=entry,
             tokens=tokens,
@@ -180,11 +189,31 @@ class Outline:
             step.outcome, step.end = entry, self.seconds
         if isinstance(entry, t.Reply):
             for call in entry.calls:
-                self._call(call, entry.parent, agent)
+                node = self._call(call, entry.parent, agent)
+                if entry.repeats:
+                    self._bring_answers(node)
             payer: AgentNode | None = agent
             while payer:
                 payer.usage += entry.usage
                 payer = payer.above
+
+    def _bring_answers(self, node: CallNode) -> None:
+        """A call that is made again shows what was asked and answered about it in earlier runs."""
+        now = self.seconds
+        for question in self.questions.by_call[node.call.id]:
+            for suffix, entry in (("", question.verdict), ("-answer", question.decision)):
+                if entry and (question, type(entry)) not in self._told:
+                    anchor = f"e{question.position}{suffix}"
+                    node.children.append(
+                        event := EventNode(anchor=anchor, start=now, end=now, entry=entry, question=question)
+                    )
+                    self._verdicts_on(question.call, event, node.agent)
+
+    def _result(self, result: t.ToolResult, agent: AgentNode) -> None:
+        node = self._call(Call(result.call_id, result.name), result.parent, agent)
+        node.result = result
+        if result.status == "ok" and node.called and node.called.handoff:
+            agent.handed_to.append(node.called.handoff)
 
     def _verdict(self, event: EventNode, verdict: t.Verdict, rows: list[Node], agent: AgentNode) -> None:
         if verdict.call:
@@ -194,15 +223,15 @@ class Outline:
             rows = node.children
         ruled = self._verdicts_on(verdict.call, event, agent)
         if not event.question:
-            if any(each.outcome == "rejected" for each in ruled.questions):
+            if any(each.is_refused for each in ruled.questions):
                 return  # The refusal only repeats the person's answer.
             ruled.refusal = verdict
         rows.append(event)
 
     def _verdicts_on(self, call: Call | None, event: EventNode, agent: AgentNode) -> VerdictNode:
-        questions = self._questions.by_call[call.id] if call else ()
+        questions = self.questions.by_call[call.id] if call else ()
         first = VerdictNode(anchor=event.anchor, step=agent.last_step, call=call, questions=questions)
-        return self.verdicts.setdefault(call.id if call else event.anchor, first)
+        return self.verdicts.setdefault(self.questions.first_id(call.id) if call else event.anchor, first)
 
     def _call(self, call: Call, parent: str, agent: AgentNode) -> CallNode:
         """A call's row, which is made where the call is first heard of."""

@@ -8,6 +8,7 @@ from sekisho import Usage
 from sekisho.cli.page.markup import Html, code, dollars, duration, gist, h, prose
 from sekisho.cli.page.outline import AgentNode, CallNode, Outline, VerdictNode
 from sekisho.cli.page.timeline import PROBLEMS, VERDICTS, badge
+from sekisho.cli.questions import Question
 from sekisho.cli.text import as_text, counted
 
 
@@ -23,6 +24,7 @@ def header(run: Outline) -> Html:
         h("p.facts", h("b.brand", "Sekisho"), (h("span", fact) for fact in facts if fact)),
         h("h1", gist(run.prompt, 200), dir="auto"),
         h("div.ending", badge(run.agent.status), _ending(run)),
+        run.agent.status != "paused" and run.questions.open and h("div.ending", badge("waiting"), _waiting(run)),
         h("dl.figures", _figures(run)),
     )
 
@@ -32,8 +34,15 @@ def _ending(run: Outline) -> Html:
         return prose("The run is still going, or its process died.")
     if finished.status == "done":
         return prose(finished.output) if isinstance(finished.output, str) else code(as_text(finished.output), "json")
-    waiting = (h("li", h("code", each.call.name), f" {each.call.id}: {each.reason}") for each in finished.pending)
-    return h("ul.waiting", waiting) if finished.pending else prose(finished.reason)
+    return _waiting(run) if finished.status == "paused" and run.questions.open else prose(finished.reason)
+
+
+def _waiting(run: Outline) -> Html:
+    def item(question: Question) -> Html:
+        role = question.verdict.role and f", for {question.verdict.role}"
+        return h("li", h("code", question.call.name), f" {question.id}{role}: {question.verdict.reason}")
+
+    return h("ul.waiting", map(item, run.questions.open))
 
 
 def _figures(run: Outline) -> list[Html]:
@@ -104,7 +113,7 @@ def _card(title: str, content: Html) -> Html:
 
 
 def _agent(agent: AgentNode) -> Html:
-    name = h("span.line", h("b", agent.name), badge(agent.status))
+    name = h("span.line", h("b", " → ".join([agent.name, *agent.handed_to])), badge(agent.status))
     link = h(
         "a",
         name,

@@ -72,8 +72,7 @@ def _row(run: Outline, node: Node) -> Html:
 
 def _answer(node: EventNode, question: Question) -> Html:
     who = question.outcome_in_words.removeprefix(question.outcome).lstrip(", ")
-    # The answer to a question that was left open stands far from it.
-    about = question.is_deferred and [h("code", question.call.name), prose(question.verdict.reason)]
+    about = node.stands_apart and [h("code", question.call.name), prose(question.verdict.reason)]
     said = question.answer_in_words
     return _ruling(node, question.outcome, who and h("b", who), about, said and prose(said))
 
@@ -87,7 +86,14 @@ def _event(entry: t.Entry) -> tuple[Any, ...]:
     """An entry's kind of row, title, text and status, then anything more to show."""
     match entry:
         case t.User():
-            return "prompt", "Task" if entry.parent else "Prompt", entry.text, "", *map(attachment, entry.files)
+            title = "Task" if entry.parent else "Runtime" if entry.from_runtime else "Prompt"
+            return "prompt", title, entry.text, "", *map(attachment, entry.files)
+        case t.Imported(message):
+            calls = message.calls if isinstance(message, t.Reply) else ()
+            said = "\n".join(filter(None, [message.text, *(f"→ {call.name} {as_json(call.args)}" for call in calls)]))
+            return "event", f"Imported {type(message).__name__}", said, ""
+        case t.Exhausted():
+            return "event", "Budget", entry.reason, "exhausted"
         case t.Feedback():
             return "event", "Feedback", entry.text, "sent back"
         case t.StateChange():
@@ -124,7 +130,7 @@ def _step(run: Outline, step: StepNode) -> Html:
         status,
         note,
         data_tokens=" ".join(str(step.tokens[part]) for part in PARTS),
-        data_agent=step.agent.name,
+        data_agent=step.agent_name,
     )
 
 
@@ -175,7 +181,7 @@ def _call(run: Outline, node: CallNode) -> Html:
         " · ".join(filter(None, _notes(node))),
         (node.children and _rows(run, node.children), after and h("div.own.body", after)),
         open=bool(notable) and len(run.calls) <= MAX_OPEN_CALLS,
-        data_call=call.id,
+        data_call=run.questions.first_id(call.id),
         data_problem=PROBLEMS.get(node.status),
     )
 
@@ -195,9 +201,15 @@ def _given(call: Call, language: str | None) -> tuple[str, Html]:
 def _notes(node: CallNode) -> Iterator[str]:
     if node.called:
         yield "sub-agent" if node.is_agent else node.called.effect
+        yield node.called.handoff and f"hand-off to {node.called.handoff}"
     if node.result:
         yield from node.result.labels
         yield "" if node.result.cause == "refused" else node.result.cause
+
+
+def _size(result: t.ToolResult) -> str:
+    images = sum(file.is_image for file in result.files)
+    return counted(len(result.text), "char") + (f" + {counted(images, 'image')}" if images else "")
 
 
 def _arguments(args: dict[str, Any]) -> Html:
@@ -244,7 +256,7 @@ def _fold(
         h("span.said", gist(said), dir="auto"),
         status not in ("", "ok") and badge(status),
         note and h("span.note", note),
-        isinstance(node, CallNode) and node.result and h("span.size", counted(len(node.result.text), "char")),
+        isinstance(node, CallNode) and node.result and h("span.size", _size(node.result)),
         h("span.took", timed and duration(length)),
         h("span.track", h("i", style=f"left:{node.start / whole:.2%};width:{length / whole:.2%}")),
     )

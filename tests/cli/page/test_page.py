@@ -1,104 +1,29 @@
 """The page, in a real browser."""
 
 import asyncio
-import functools
-import os
 import re
 import runpy
-import shutil
 from pathlib import Path
 
 import pytest
 
-from sekisho import Agent, Approve, Budget, Content, Context, File, Harness, Reject, SekishoError, tool
+from sekisho import Agent, Approve, Budget, Content, Context, File, Harness, SekishoError, tool
 from sekisho.cli.page import render
 from sekisho.context import Summarize, Window
-from sekisho.journal import open_journal
 from sekisho.models.errors import ModelError
 from sekisho.sandbox import Python
 from sekisho.testing import ScriptedModel, call
 from sekisho.transcript import Call, Reply, Usage
+from tests.cli.page.samples import HOSTILE, figures, look, pay, titles
 
-HOSTILE = """</script></pre></title>"'><img src=x onerror="window.broken=1"><script>window.broken=1</script><!--"""
 CONTROLS = "\x1b[2J\u202egnp.exe\0"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
-    if not (program := os.environ.get("SEKISHO_CHROMIUM") or shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH, and SEKISHO_CHROMIUM is not set")
-    with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture(scope="module")
-def open_tab(browser):
-    """Tabs are slow to start, so one is kept for each set of options. None may raise an error or ask for anything."""
-
-    @functools.cache
-    def opened(**options):
-        tab, troubles = browser.new_page(offline=True, **options), []
-        tab.set_default_timeout(15_000)  # The machine may be busy.
-        tab.on("pageerror", troubles.append)
-        tab.on("console", troubles.append)
-        tab.on("request", lambda asked: asked.url.endswith("/run.html") or troubles.append(asked))
-        return tab, troubles
-
-    return opened
-
-
-@pytest.fixture
-def show(open_tab, tmp_path):
-    """Opens a transcript's page from a file."""
-    logs = []
-
-    def shown(transcript, width=1280, **options):
-        (path := tmp_path / "run.html").write_text(render(transcript), "utf-8")
-        tab, troubles = open_tab(**options)
-        logs.append(troubles)
-        tab.set_viewport_size({"width": width, "height": 700})
-        tab.goto(path.as_uri())
-        return tab
-
-    yield shown
-    assert not any(logs)
 
 
 @pytest.fixture(scope="module")
 def showcase():
     if not Python().guards()[0].in_force:
         pytest.skip("this host has no sandbox")
-    return runpy.run_path(Path(__file__).parents[2] / "docs/images/make_run.py")["run"]()
-
-
-@tool(effect="read", evaluation="Check it.")
-def look(key: str) -> str:
-    """Look something up."""
-    return f"The value of {key}. " * 10
-
-
-@tool
-def pay(amount: int) -> str:
-    """Pay."""
-    return "Paid."
-
-
-@pay.guard
-def limit(amount: int, ctx: Context) -> None:
-    if amount > 1000:
-        ctx.deny("Far too much.")
-    if amount > 100:
-        ctx.require_approval("A large sum.")
-
-
-def figures(tab):
-    return dict(zip(*(tab.locator(f".figures {tag}").all_inner_texts() for tag in ("dt", "dd")), strict=True))
-
-
-def titles(tab):
-    shown = "all => all.filter(each => !each.closest('[hidden]')).map(each => each.textContent)"
-    return tab.eval_on_selector_all(".title", shown)
+    return runpy.run_path(Path(__file__).parents[3] / "docs/images/make_run.py")["run"]()
 
 
 def test_a_run_shows_its_code_chart_agents_verdict_and_cost(show, showcase):
@@ -204,9 +129,9 @@ def test_a_thousand_steps_can_be_filtered_and_jumped_through(show):
 def test_a_pause_is_shown_and_is_not_counted_as_time(show):
     agent = Agent(ScriptedModel(call("pay", amount=500), "Done."), tools=[pay])
     paused = agent.run("Pay.")
-    waiting = paused.pending[0].call.id
+    waiting = paused.pending[0].id
     assert show(paused.transcript).inner_text(".ending") == f"paused\npay {waiting}: A large sum."
-    resumed = agent.resume(paused.run_id, {waiting: True}).transcript[len(paused.transcript) :]
+    resumed = agent.resume(paused.run_id, {waiting: Approve()}).transcript[len(paused.transcript) :]
     tab = show([*paused.transcript, *(entry.replace(time=entry.time + 86_400) for entry in resumed)])
     assert tab.locator(".ruling .badge").all_inner_texts() == ["approval", "approved"]
     assert " h " not in figures(tab)["Time"] and "Paid." in tab.inner_text("#call1-2")
@@ -238,85 +163,6 @@ def test_a_transcript_that_stops_anywhere_has_a_page(showcase):
         render([])
 
 
-# The story of an approval
-
-
-def story(tab):
-    """The titles and the rulings that are shown, from the top."""
-    shown = "all => all.filter(each => each.checkVisibility()).map(each => each.textContent)"
-    return tab.eval_on_selector_all("#timeline .title, .ruling .badge", shown)
-
-
-def cards(tab):
-    return [" | ".join(each.split("\n")) for each in tab.locator(".verdicts a").all_inner_texts()]
-
-
-def test_a_held_payment_is_told_in_order_and_never_without_its_answer(show):
-    agent = Agent(ScriptedModel([call("pay", amount=500), call("look", key="a")], "Done."), tools=[pay, look])
-    paused = agent.run("Pay.")
-    tab = show(agent.resume(paused.run_id, {paused.pending[0].id: Approve(by="aoi", args={"amount": 400})}).transcript)
-    whole = ["Prompt", "Step 1", "pay", "approval", "Stopped", "Resumed", "pay", "approved", "look", "Step 2", "Answer"]
-    assert story(tab) == whole and figures(tab)["Calls"] == "2"
-    told = tab.inner_text("#timeline")
-    places = [told.index(each) for each in ("A large sum.", "paused", "Resumed", "by aoi", "500 to 400", "Paid.")]
-    assert places == sorted(places)
-    tab.click("#problems")
-    assert story(tab) == ["pay", "approval", "Stopped", "pay", "approved"]
-    tab.click("#problems")
-    for words in ("large sum", "paid.", "aoi"):
-        tab.fill("input", words)
-        assert [each for each in story(tab) if each != "Stopped"] == ["pay", "approval", "pay", "approved"]
-
-
-def test_a_pause_inside_a_sub_agent_is_told_in_order_too(show):
-    clerk = Agent(ScriptedModel(call("pay", amount=500), "Sent."), tools=[pay])
-    model = ScriptedModel(call("errand", task="Pay."), call("look", key="a"), "Done.")
-    agent = Agent(model, tools=[clerk.as_tool(name="errand", summary="Pays."), look])
-    paused = agent.run("Go.")
-    tab = show(agent.resume(paused.run_id, {paused.pending[0].id: Approve()}).transcript)
-    told = story(tab)
-    assert told.index("approval") < told.index("Resumed") < told.index("approved") and tab.is_visible(
-        "#call2-2 pre >> nth=-1"
-    )
-    assert tab.locator(".tree li").count() == 2
-    tab.fill("input", "errand")  # Filtering for a sub-agent shows its work.
-    assert {"Task", "Step 2", "pay", "Step 3", "Answer"} <= set(story(tab)) and "look" not in story(tab)
-
-
-def test_the_verdicts_card_has_one_entry_for_each_call_with_its_outcome_and_who_gave_it(show):
-    class Manager(Harness):
-        def before_tool(self, call, ctx):
-            if call.args["amount"] == 400:
-                ctx.require_approval("Sign here.", role="manager")
-
-    model = ScriptedModel(*(call("pay", amount=amount) for amount in (200, 300, 5000, 400)))
-    agent = Agent(model, tools=[pay], harness=[Manager()])
-    result = agent.run("Pay.")
-    for answer in (Approve(by="aoi"), Reject(HOSTILE, by="ren"), Approve(by="mori")):
-        result = agent.resume(result.run_id, {result.pending[0].id: answer})
-    assert cards(show(result.transcript)) == [
-        "pay | approved | A large sum. | approved by aoi | held by limit · step 1",
-        f"pay | rejected | A large sum. | rejected by ren | Reason: {HOSTILE} | held by limit · step 2",
-        "pay | denied | Far too much. | by limit · step 3",
-        "pay | waiting | Sign here. | approved by mori as manager | A large sum. | waiting | "
-        "held by Manager.before_tool, limit · step 4",
-    ]
-
-
-@pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[1].glob("journal/formats/*/*.jsonl")), ids=lambda path: path.stem
-)
-def test_every_stored_run_has_a_page_wherever_it_stops(path):
-    journal = open_journal(None)
-    transcript = journal.transcript(journal.restore(path).run_id)
-    for end in range(len(transcript), 0, -5):
-        ids = re.findall(r' id="([^"]+)"', page := render(transcript[:end]))
-        assert len(ids) == len(set(ids)) and set(re.findall(r'href="#([^"]+)"', page)) <= set(ids)
-
-
-# Finding one's way
-
-
 @pytest.fixture(scope="module")
 def long_run():
     @tool(effect="read")
@@ -343,8 +189,7 @@ def test_a_jump_in_the_context_names_its_result_and_back_returns_from_it(show, l
     filtered = titles(tab)
     tab.click(".jumps a")
     assert 0 < top_of(tab, "#call20") < 700 and tab.evaluate("document.activeElement.parentElement.id") == "call20"
-    tab.mouse.wheel(0, 900)
-    tab.wait_for_function("() => document.querySelector('#call20').getBoundingClientRect().top < 0")
+    tab.evaluate("scrollBy(0, 900)")
     before = top_of(tab, "#step30")
     tab.click(".verdicts a")
     assert 0 < top_of(tab, ".ruling") < 700
@@ -352,6 +197,18 @@ def test_a_jump_in_the_context_names_its_result_and_back_returns_from_it(show, l
     assert top_of(tab, "#step30") == pytest.approx(before, abs=2)
     tab.go_back()
     assert top_of(tab, "header") > 0 and titles(tab) == filtered
+
+
+def test_an_image_counts_in_a_jump_and_in_a_calls_size(show):
+    @tool(effect="read")
+    def photo() -> Content:
+        """Take a photo."""
+        return Content("Here.", (File("a.png", b"x"),))
+
+    agent = Agent(ScriptedModel([call("look", key="a"), call("photo")], "Done."), tools=[look, photo])
+    tab = show(agent.run("Go.").transcript)
+    assert tab.inner_text(".jumps").endswith("the result of photo and 1 smaller one")
+    assert tab.inner_text("#call2 .size") == "5 chars + 1 image"
 
 
 def test_the_headers_problems_are_links_to_just_those_calls(show, long_run):

@@ -1,0 +1,34 @@
+"""Tools to make runs with, and ways to read a page."""
+
+from sekisho import Context, tool
+
+HOSTILE = """</script></pre></title>"'><img src=x onerror="window.broken=1"><script>window.broken=1</script><!--"""
+
+
+@tool(effect="read", evaluation="Check it.")
+def look(key: str) -> str:
+    """Look something up."""
+    return f"The value of {key}. " * 10
+
+
+@tool
+def pay(amount: int) -> str:
+    """Pay."""
+    return "Paid."
+
+
+@pay.guard
+def limit(amount: int, ctx: Context) -> None:
+    if amount > 1000:
+        ctx.deny("Far too much.")
+    if amount > 100:
+        ctx.require_approval("A large sum.")
+
+
+def figures(tab):
+    return dict(zip(*(tab.locator(f".figures {tag}").all_inner_texts() for tag in ("dt", "dd")), strict=True))
+
+
+def titles(tab):
+    shown = "all => all.filter(each => !each.closest('[hidden]')).map(each => each.textContent)"
+    return tab.eval_on_selector_all(".title", shown)
