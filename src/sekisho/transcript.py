@@ -4,17 +4,14 @@ A thread is one append-only list of these, holding its runs one after another an
 sub-agent inside them. Journals store entries as JSON, so a class's name and fields are part of the stored format.
 """
 
-import mimetypes
-import os
 import secrets
 import string
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, Literal, Self, TypeGuard
 
 import msgspec
 
-from sekisho.text import valid_text
+from sekisho.files import File as File
 
 __all__ = [
     "Called",
@@ -57,7 +54,6 @@ FinishCause = Literal["", "rule", "model", "budget", "time", "stuck", "new_promp
 Stop = Literal["done", "length", "refusal", "filtered", "malformed", "paused", "error"]
 ToolChoice = Literal["auto", "required", "none"]
 
-_IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
 _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
@@ -74,33 +70,18 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults
         return msgspec.structs.replace(self, **changes)
 
 
-class File(Record, frozen=True):
-    """A file that travels with a prompt or a result. Models are shown the images, and many the PDFs."""
+class WorkspaceChange(Record, frozen=True):
+    """The `files` that a call wrote in a sandbox's temporary workspace, and the names that it `removed` from there.
 
-    name: str
-    data: bytes
+    A workspace belongs to one `tool` and one `agent`: "" or the id of a sub-agent's call. A new session is filled from
+    these changes, and knows by their `id` which it has.
+    """
 
-    def __post_init__(self) -> None:
-        if isinstance(self.name, str):  # Bytes that are not UTF-8 can stand in a file's name, but not in a transcript.
-            msgspec.structs.force_setattr(self, "name", valid_text(self.name))
-
-    @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> Self:
-        return cls(Path(path).name, Path(path).read_bytes())
-
-    @property
-    def media_type(self) -> str:
-        if self.name.lower().endswith(".webp"):  # Unknown to mimetypes before Python 3.13.
-            return "image/webp"
-        media_type, compression = mimetypes.guess_type(self.name)
-        return media_type if media_type and not compression else "application/octet-stream"
-
-    @property
-    def is_image(self) -> bool:
-        return self.media_type in _IMAGE_TYPES
-
-    def __repr__(self) -> str:
-        return f"File({self.name!r}, {len(self.data)} bytes)"
+    id: str
+    tool: str
+    agent: str = ""
+    files: tuple[File, ...] = ()
+    removed: tuple[str, ...] = ()
 
 
 class Usage(Record, frozen=True):
@@ -263,7 +244,7 @@ class ToolResult(Entry, frozen=True):
     `whole` is the text before the size cap cut it, `is_json` says that the text is the returned value as JSON, and
     `value` is that value where the text is only a rendering of it. `filtered` says that a hook replaced the value.
     `cause` says why the runtime wrote the text, where the tool did not. `remark` is what the runtime adds, such as the
-    writes that happened inside a call that failed.
+    writes that happened inside a call that failed. `workspace` is kept for the sandbox, and no model sees it.
     """
 
     call_id: str
@@ -279,6 +260,7 @@ class ToolResult(Entry, frozen=True):
     filtered: bool = False
     cause: ResultCause = ""
     remark: str = ""
+    workspace: WorkspaceChange | None = None
 
 
 Message = System | User | Feedback | Reply | ToolResult

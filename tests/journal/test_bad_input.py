@@ -11,7 +11,7 @@ import traceback
 
 import pytest
 
-from sekisho import Agent, File, JournalError, tool
+from sekisho import Agent, JournalError, tool
 from sekisho.journal import codec, open_journal, read_export, sqlite
 from sekisho.testing import call
 from tests.journal.office import following
@@ -301,7 +301,7 @@ def test_a_database_that_cannot_hold_all_text_is_refused(postgres):
 def test_an_entry_past_the_limit_is_refused(path, monkeypatch):
     monkeypatch.setattr(codec, "MAX_ENTRY_BYTES", 1 << 20)
     with pytest.raises(JournalError, match="User entry takes 2 MB, and a journal stores up to 1 MB"):
-        talker(path).run("Hi.", files=[File("scan.png", bytes(2 << 20))])
+        talker(path).run("x" * (2 << 20))
 
 
 @pytest.fixture

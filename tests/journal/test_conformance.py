@@ -12,6 +12,7 @@ import pytest
 from sekisho import Agent, Budget, BusyError, Context, File, JournalError, tool
 from sekisho.journal import open_journal, read_export
 from sekisho.testing import ScriptedModel, call
+from tests.checks import results
 from tests.journal.office import EFFECTS, effects, following, office, see_through
 from tests.journal.victims import cashier
 
@@ -226,4 +227,4 @@ def test_state_labels_and_spend_survive_a_restart(place):
     paused = agent().run("Go.", state={"user": "ann"})
     result = agent().resume(paused.run_id, {paused.pending[0].call.id: True})
     assert result.status == "exhausted"
-    assert result.transcript[-2].text == "['untrusted'] {'user': 'ann', 'read': True} 2"
+    assert results(result)[-1].text == "['untrusted'] {'user': 'ann', 'read': True} 2"

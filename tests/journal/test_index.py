@@ -23,7 +23,7 @@ from sekisho import (
     tool,
 )
 from sekisho.journal import base, open_journal
-from sekisho.transcript import Decision, Finished, Reply, Started, ToolResult, User, Verdict
+from sekisho.transcript import Called, Decision, Finished, Reply, Started, ToolResult, User, Verdict
 from tests.journal.office import following
 from tests.journal.shop import shop
 from tests.journal.test_conformance import ids, talker
@@ -47,7 +47,7 @@ def write(journal, run_id, *entries, thread=None, metadata=None):
 
 def left_open(name, role="", expires=None):
     verdict = Verdict("approval", "Sign.", call=Call(f"call-{name}", "pay"), id=name, role=role, expires=expires)
-    return verdict, ToolResult(f"call-{name}", "Waiting.", "pay", "waiting")
+    return Reply(calls=(verdict.call,)), verdict, ToolResult(f"call-{name}", "Waiting.", "pay", "waiting")
 
 
 def asked(journal, *args, **filters):
@@ -81,7 +81,7 @@ def test_questions_are_listed_oldest_first_by_role_metadata_and_thread(journal):
     assert asked(journal, thread="\0") == asked(journal, thread="") == []
     (first,) = journal.questions(limit=1)
     assert (first.run_id, first.thread, first.metadata) == ("a", "a", NORTH)
-    assert first.asked == journal.transcript("a")[3].time
+    assert first.asked == journal.transcript("a")[4].time
 
 
 def test_the_index_follows_deleting_and_restoring(journal):
@@ -167,6 +167,19 @@ def test_a_fork_costs_only_what_it_adds_and_asks_nothing_again(journal):
     assert f"{fork}-1" in ids(journal.runs(metadata=NORTH))
 
 
+def test_a_question_left_open_is_the_originals_alone_and_a_tenants_forks_go_with_it(journal):
+    agent = asking_agent(journal, [["pay"]], ["staff"], wait=False)
+    (pending,) = (first := agent.run("Pay.", metadata=NORTH)).pending
+    fork = agent.fork(first.run_id, step=2)
+    tried = agent.resume(fork, {pending.id: Approve()})
+    assert not tried.pending and not [entry for entry in tried.transcript if isinstance(entry, Called)]
+    assert [(each.thread, each.pending) for each in journal.questions("staff", NORTH)] == [(first.thread, pending)]
+    agent.resume(first.run_id, {pending.id: Approve()})
+    assert (journal.questions(), len(journal.runs(metadata=NORTH))) == ([], 3)
+    journal.delete(metadata=NORTH)
+    assert journal.runs() == []
+
+
 def test_a_run_paused_under_format_1_is_listed_before_and_after_the_migration(copy_format_1, sql):
     journal = open_journal(place := copy_format_1())
     sql(place, "UPDATE sekisho_entries SET entry = '' WHERE thread = 'crashed-in-reserve'")
@@ -187,7 +200,7 @@ def test_a_damaged_question_does_not_hide_the_others(place, sql):
     assert asked(journal) == ["b"]
 
 
-def asking_agent(journal, script, roles):
+def asking_agent(journal, script, roles, wait):
     """Its guard asks whoever is in `roles` at the time."""
 
     @tool
@@ -200,7 +213,7 @@ def asking_agent(journal, script, roles):
     @pay.guard
     async def sign(ctx: Context):
         for role in roles:
-            ctx.require_approval("Sign.", role=role)
+            ctx.require_approval("Sign.", role=role, wait=wait)
 
     @tool(effect="workflow")
     async def order(fails: bool, ctx: Context) -> str:
@@ -222,9 +235,9 @@ threads = (f"t{n}" for n in itertools.count())
 
 
 @settings(max_examples=12)
-@given(scripts, st.lists(st.tuples(moves, st.integers(0, 5)), min_size=4, max_size=10))
-def test_the_listed_questions_are_those_of_the_result(journal, script, steps):
-    agent, thread = asking_agent(journal, script, roles := ["staff", "legal"]), next(threads)
+@given(scripts, st.booleans(), st.lists(st.tuples(moves, st.integers(0, 5)), min_size=4, max_size=10))
+def test_the_listed_questions_are_those_of_the_result(journal, script, wait, steps):
+    agent, thread = asking_agent(journal, script, roles := ["staff", "legal"], wait), next(threads)
     result = agent.run("Work.", thread=thread)
     for move, number in steps:
         if move == "new prompt" or not result.pending:

@@ -29,7 +29,7 @@ def _save(file: File, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for part in parts[:-1][:MAX_DEPTH]:
         folder = next(each for each in _names(folder / part) if _is_own_folder(each))
-    return next(each for each in _names(folder / parts[-1]) if _holds(each, file.data))
+    return next(each for each in _names(folder / parts[-1]) if _holds(each, file))
 
 
 def _fit(name: str) -> str:
@@ -50,11 +50,14 @@ def _is_own_folder(path: Path) -> bool:
     return True
 
 
-def _holds(path: Path, data: bytes) -> bool:
-    """Whether `path` holds `data`, having been created for it or being the same already."""
+def _holds(path: Path, file: File) -> bool:
+    """Whether `path` holds the file's data, having been created for it or being the same already."""
     try:
         with path.open("xb") as target:
-            target.write(data)
+            target.writelines(file.chunks())
     except FileExistsError:
-        return path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data
+        if not path.is_file() or path.stat().st_size != file.size:
+            return False
+        with path.open("rb") as there:
+            return all(there.read(len(chunk)) == chunk for chunk in file.chunks())
     return True

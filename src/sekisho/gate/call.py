@@ -11,7 +11,7 @@ from sekisho.run.calls import CallState, Phase, Question
 from sekisho.run.run import Run
 from sekisho.run.scope import AgentScope, Caller
 from sekisho.tools.contract import Tool
-from sekisho.transcript import Call, Verdict
+from sekisho.transcript import Call, Verdict, WorkspaceChange
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +31,7 @@ class GatedCall:
     id: str = field(init=False)
     scope: AgentScope = field(init=False)
     run: Run = field(init=False)
+    workspace: WorkspaceChange | None = None  # To go with its result, whatever the hooks make of that.
 
     def __post_init__(self) -> None:
         self.id, self.scope, self.run = self.asked.id, self.caller.scope, self.caller.scope.run

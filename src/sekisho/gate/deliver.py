@@ -52,7 +52,7 @@ def _record(call: GatedCall, result: ToolResult, ruling: Ruling, changes: list[S
     record_changes(call.run, changes)
     if verdict := ruling.refusal():
         call.run.add(verdict.replace(call=call.state.call), call.caller.parent)
-    add_result(call.run, result, call.caller.parent)
+    add_result(call.run, result.replace(workspace=call.workspace) if call.workspace else result, call.caller.parent)
 
 
 def _withheld(result: ToolResult, ruling: Ruling) -> ToolResult:

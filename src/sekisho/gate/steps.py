@@ -28,7 +28,7 @@ from sekisho.tools.classes import adapter_for
 from sekisho.tools.content import restore
 from sekisho.tools.contract import Tool, ToolLike, to_tool
 from sekisho.tools.data import sets_sorted
-from sekisho.transcript import Call
+from sekisho.transcript import Call, WorkspaceChange
 
 T = TypeVar("T")
 Gate = Callable[[Sequence[GatedCall]], Awaitable[None]]
@@ -83,6 +83,9 @@ class ToolContext(RuleContext):
                     wanted = wanted.replace(reason=f"{text} (The last answer was not accepted: {describe(error)})")
         self.ruling.verdicts.append(wanted)
         raise Interrupt
+
+    def _keep_workspace(self, change: WorkspaceChange) -> None:
+        self._call.workspace = change
 
     async def call(self, tool: ToolLike | str, /, **args: Any) -> Any:
         if self._closed:

@@ -124,7 +124,7 @@ class Journal(ABC):
 
     async def aexport(self, run_id: str | None = None, *, thread: str | None = None) -> bytes:
         span = await self._locate(run_id, thread)
-        return codec.dump(span.info.thread, await self._read(span.info.thread, 0, span.stop))
+        return await in_thread(codec.dump, span.info.thread, await self._read(span.info.thread, 0, span.stop))
 
     def restore(self, source: codec.Source) -> RunInfo:
         """Import an export, given as its path or its bytes, and describe its last run.

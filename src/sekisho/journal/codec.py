@@ -3,15 +3,17 @@
 import codecs
 import contextlib
 import functools
+import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from sekisho.errors import JournalError
-from sekisho.journal import normalize
+from sekisho.files import ChunkedFile, digest_of, digests_of
+from sekisho.journal import contents, normalize
 from sekisho.transcript import AnyEntry, Entry, Record
 
 R = TypeVar("R", bound=Record)
@@ -29,6 +31,12 @@ class Header(msgspec.Struct):
     format: int
     thread: str = ""
     entries: int = 0
+
+
+class Chunk(msgspec.Struct):
+    """A line that follows the entries of an export. They refer to it by the digest of its data."""
+
+    chunk: bytes
 
 
 def check_format(found: int, name: str) -> None:
@@ -58,7 +66,7 @@ def prepare(record: R) -> tuple[R, bytes]:
 def encode(record: Record) -> bytes:
     """The JSON of a record that a journal holds already, to which the limits on new ones do not apply."""
     try:
-        return _round_trip(record)[1]
+        return _round_trip(contents.detach(record)[0])[1]
     except normalize.UnfitError as error:
         raise _unfit(record, error) from None
 
@@ -117,8 +125,12 @@ def _decoder(kind: type[Record]) -> msgspec.json.Decoder[Any]:
 
 
 def dump(thread: str, entries: Sequence[Entry]) -> bytes:
-    header = msgspec.json.encode(Header("transcript", FORMAT, thread, len(entries)))
-    return b"\n".join([header, *map(encode, entries), b""])
+    export = io.BytesIO()
+    export.write(msgspec.json.encode(Header("transcript", FORMAT, thread, len(entries))) + b"\n")
+    export.writelines(encode(entry) + b"\n" for entry in entries)
+    files = (file for entry in entries for file in contents.detach(entry)[1])
+    export.writelines(msgspec.json.encode(Chunk(data)) + b"\n" for _, data in contents.new_chunks(files, set()))
+    return export.getvalue()
 
 
 def load(source: Source) -> tuple[str, tuple[Entry, ...]]:
@@ -138,15 +150,30 @@ def load(source: Source) -> tuple[str, tuple[Entry, ...]]:
     except (ValueError, RecursionError):
         raise JournalError(f"{name} does not begin as an export does. Make one with Journal.export.") from None
     check_format(header.format, name)
-    entries = []
+    return header.thread, _read_lines(name, header, lines)
+
+
+def _read_lines(name: str, header: Header, lines: Iterable[tuple[int, bytes]]) -> tuple[Entry, ...]:
+    entries: list[Entry] = []
+    chunks: dict[bytes, bytes] = {}
     for number, line in lines:
         try:
-            entries.append(decode(line, header.format))
+            if line.startswith(b'{"chunk"'):
+                data = msgspec.json.decode(line, type=Chunk).chunk
+                chunks[digest_of(data)] = data
+            else:
+                entries.append(
+                    contents.attach(decode(line, header.format), lambda digests: map(chunks.__getitem__, digests))
+                )
         except ValueError as error:
             raise JournalError(f"{name} is damaged at line {number}: {error}. Export the run again.") from None
     if len(entries) != header.entries or not entries:
         raise JournalError(f"{name} has {len(entries)} entries of {header.entries}. Export the run again.")
-    return header.thread, tuple(entries)
+    for file in (file for entry in entries for file in contents.detach(entry)[1] if isinstance(file, ChunkedFile)):
+        digests = digests_of(file)
+        if not all(each in chunks for each in digests) or sum(len(chunks[each]) for each in digests) != file.size:
+            raise JournalError(f"{name} lacks a part of the file {file.name!r}. Export the run again.")
+    return tuple(entries)
 
 
 def read_export(source: Source) -> Sequence[Entry]:

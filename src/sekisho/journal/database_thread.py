@@ -27,7 +27,7 @@ class DatabaseThread:
     """Runs jobs in order. Writes that arrive together share one commit, and so one wait for the disk.
 
     A holder is a writer that has locked one of the journal's threads. The background thread and its connection last
-    only while there are jobs or holders. Other threads may call `run` and `write`; the other methods are for jobs.
+    only while there are jobs or holders. Other threads may call `run`, `write` and `query`; the rest is for jobs.
     """
 
     def __init__(self, store: Store) -> None:
@@ -44,11 +44,23 @@ class DatabaseThread:
 
     async def run(self, work: Callable[[], T]) -> T:
         """Run a job and return its result. If the caller is cancelled, the job still runs."""
-        return await self._submit(work, writes=False)
+        return await asyncio.wrap_future(self._submit(work, writes=False))
 
     async def write(self, work: Callable[[], None]) -> None:
         """Run a holder's job in a transaction. The job may be rolled back and run again."""
-        await self._submit(work, writes=True)
+        await asyncio.wrap_future(self._submit(work, writes=True))
+
+    def query(self, query: Callable[[], T], if_absent: T) -> Future[T]:
+        """Start a job that reads one snapshot, and creates no journal where there is none."""
+
+        def look() -> T:
+            if not self.store.exists():
+                return if_absent
+            self.connect()
+            with self.store.reading():
+                return query()
+
+        return self._submit(look, writes=False)
 
     def connect(self) -> None:
         if self._connected and not self.store.is_intact():
@@ -88,7 +100,7 @@ class DatabaseThread:
         self._connected = False
         self.store.close()
 
-    async def _submit(self, work: Callable[[], T], *, writes: bool) -> T:
+    def _submit(self, work: Callable[[], T], *, writes: bool) -> Future[T]:
         done: Future[T] = Future()
         done.set_running_or_notify_cancel()
         with self._starting:
@@ -96,7 +108,7 @@ class DatabaseThread:
                 threading.Thread(target=self._serve, name="sekisho-journal", daemon=True).start()
                 self._serving = True
             self._jobs.put(_Job(work, writes, done))
-        return await asyncio.wrap_future(done)
+        return done
 
     def _serve(self) -> None:
         while jobs := self._next_jobs():

@@ -19,14 +19,15 @@ import msgspec
 from msgspec import inspect as types
 
 from sekisho.text import valid_text
-from sekisho.transcript import Call, Message, Record, Reply, Requested, Stop
+from sekisho.transcript import Call, File, Message, Record, Reply, Requested, Stop
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=Record | File)
 
 MAX_DEPTH = 500  # Reading JSON recurses once for each level, and Python allows 1,000 calls.
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 _MAX_INTEGER_CHARS = 4300  # The most that the decoder reads, with the sign.
 _SMALLEST, _LARGEST = 1 - 10 ** (_MAX_INTEGER_CHARS - 1), 10**_MAX_INTEGER_CHARS - 1
+_RecordType = types.StructType | types.DataclassType
 _NUMBERS = (numbers.Real, decimal.Decimal)
 
 
@@ -76,7 +77,7 @@ class _Normalizer:
         if isinstance(value, enum.Enum):
             value = value.value
         match declared:
-            case types.StructType():
+            case types.StructType() | types.DataclassType():
                 return self.record(value, declared)
             case types.UnionType():
                 return self.union(value, declared)
@@ -92,7 +93,7 @@ class _Normalizer:
             return convert(value)
         raise _wrong_type(value, "a dict" if isinstance(declared, types.DictType) else "a list or tuple")
 
-    def record(self, value: Any, declared: types.StructType) -> Any:
+    def record(self, value: Any, declared: _RecordType) -> Any:
         if not isinstance(value, declared.cls):
             raise _wrong_type(value, f"a {declared.cls.__name__}")
         return declared.cls(**{each.name: self.field(getattr(value, each.name), each) for each in declared.fields})
@@ -133,8 +134,8 @@ class _Normalizer:
 class _Salvager(_Normalizer):
     """Works on decoded JSON. Refusing a value here would lose its whole thread, so the value is replaced instead."""
 
-    def record(self, value: Any, declared: types.StructType) -> Any:
-        if not isinstance(value, dict) or declared.tag not in (None, value.get("type")):
+    def record(self, value: Any, declared: _RecordType) -> Any:
+        if not isinstance(value, dict) or getattr(declared, "tag", None) not in (None, value.get("type")):
             raise _wrong_type(value, f"a {declared.cls.__name__}")
         if missing := [each.name for each in declared.fields if each.required and each.name not in value]:
             raise UnfitError(f"lacks {missing[0]}")
@@ -163,7 +164,7 @@ class _Salvager(_Normalizer):
         return super().binary(value)
 
 
-def _without_false_defaults(fields: dict[str, Any], declared: types.StructType) -> dict[str, Any]:
+def _without_false_defaults(fields: dict[str, Any], declared: _RecordType) -> dict[str, Any]:
     """Replace the bad values for which a default would be wrong: it would let a call run, or drop messages."""
     if declared.cls is Call and not isinstance(fields.get("args"), dict | None):
         return fields | {"args": {}, "malformed": json.dumps(fields["args"], ensure_ascii=False)}

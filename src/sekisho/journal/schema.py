@@ -25,6 +25,9 @@ MIGRATIONS: dict[int, tuple[str, ...]] = {
         thread TEXT NOT NULL, position BIGINT NOT NULL, run TEXT NOT NULL, role TEXT NOT NULL,
         asked DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION, PRIMARY KEY (thread, position))""",
         "CREATE INDEX sekisho_questions_by_role ON sekisho_questions (role, asked, thread, position, expires, run)",
+        """CREATE TABLE sekisho_chunks (
+        thread TEXT NOT NULL, digest BYTEA NOT NULL, position BIGINT NOT NULL, data BYTEA NOT NULL,
+        PRIMARY KEY (thread, digest))""",
     ),
 }
 

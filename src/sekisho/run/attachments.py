@@ -30,7 +30,7 @@ def remark_on(files: Sequence[File], config: AgentConfig) -> str:
     sandboxes = [tool._takes_file for tool in config.tools.values() if tool._takes_file] if files else []
     lines = []
     for file in files if sandboxes else ():
-        named = f"The attached file {json.dumps(file.name, ensure_ascii=False)} ({len(file.data):,} bytes)"
+        named = f"The attached file {json.dumps(file.name, ensure_ascii=False)} ({file.size:,} bytes)"
         if any(takes(file) for takes in sandboxes):
             lines.append(f"[{named} is in the sandbox's working folder.]")
         else:

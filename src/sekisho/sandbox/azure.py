@@ -27,7 +27,7 @@ from sekisho.transcript import File
 API_VERSION = "2025-10-02-preview"
 SCOPE = "https://dynamicsessions.io/.default"
 FOLDER = "/mnt/data"
-MAX_SECONDS, MAX_UPLOAD = 220, 128 << 20
+MAX_SECONDS, MAX_UPLOAD, MAX_DOWNLOAD = 220, 128 << 20, 64 << 20
 EXPIRED = "The remote session had been reset before this ran: earlier variables are gone, and files may be."
 
 
@@ -215,7 +215,7 @@ async def _list(client: remote.ServiceClient) -> set[AzureFile]:
 
 async def _download(client: remote.ServiceClient, changed: set[AzureFile]) -> tuple[tuple[File, ...], tuple[str, ...]]:
     files: list[File] = []
-    left_out, room = [], workspace.MAX_BYTES
+    left_out, room = [], MAX_DOWNLOAD
     for each in sorted(changed, key=lambda each: each.path):
         folder, name = posixpath.split(each.path)
         data = None
@@ -227,7 +227,7 @@ async def _download(client: remote.ServiceClient, changed: set[AzureFile]) -> tu
         else:
             files.append(File(each.path, data))
             room -= len(data)
-    return tuple(files), workspace.note_left_out(left_out)
+    return tuple(files), workspace.note_left_out(left_out, f"{MAX_DOWNLOAD >> 20} MB")
 
 
 def _image(value: Any) -> File | None:

@@ -61,7 +61,7 @@ def _files(policy: SandboxPolicy, returns_files: bool) -> Iterable[str]:
     if policy.workspace:
         yield "The current folder is the user's own, and changes to it stay."
     elif returns_files:
-        most = f"{workspace.MAX_FILES} files and {workspace.MAX_BYTES >> 20} MB a call"
+        most = f"{workspace.MAX_FILES} files and {policy.disk / 2**20:g} MB a call"
         yield f"Files written in the current folder reach the user (up to {most}, no dot files); others do not."
     grants = {"Also readable": policy.read, "Also writable": policy.write, "Read-only": policy.read_only}
     yield from (f"{label}: {', '.join(map(str, paths))}." for label, paths in grants.items() if paths)

@@ -3,10 +3,10 @@
 import keyword
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
@@ -45,6 +45,7 @@ class SandboxJob:
     last: bool = False  # nothing follows in this session
     tools: dict[str, dict[str, Any]] = field(default_factory=dict)
     stop: StopSignal = field(default_factory=StopSignal)
+    removed: Collection[str] = ()  # the engine's files that its thread has deleted
 
 
 class BlockedProgram(Protocol):
@@ -76,6 +77,14 @@ class SessionRunner(Protocol):
 
     def close(self) -> None:
         """Release everything. This may be called twice."""
+
+
+@runtime_checkable
+class LastingRunner(SessionRunner, Protocol):
+    """A runner whose files can be carried over to another session. After `close`, it starts afresh."""
+
+    def checkpoint(self, returned: Iterable[File]) -> tuple[tuple[File, ...], tuple[str, ...]]:
+        """The files written and the names removed since the last time, given those that a program just returned."""
 
 
 def new_job(code: str, inputs: Mapping[str, Any] | None, files: Files, *, last: bool = False) -> SandboxJob:

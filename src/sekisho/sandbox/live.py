@@ -5,11 +5,21 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 from sekisho import forks
 from sekisho.concurrency import in_thread
-from sekisho.sandbox.job import CONNECT, TICK, BlockedProgram, SandboxJob, SessionRunner, Stopped, StopSignal
+from sekisho.sandbox.job import (
+    CONNECT,
+    TICK,
+    BlockedProgram,
+    LastingRunner,
+    SandboxJob,
+    SessionRunner,
+    Stopped,
+    StopSignal,
+)
 from sekisho.sandbox.records import Execution, SandboxError
 from sekisho.transcript import File
 
@@ -24,6 +34,7 @@ class LiveSandbox:
 
     def __init__(self, runner: SessionRunner, files: tuple[File, ...]) -> None:
         self._runner, self._files = runner, files
+        self._lasting = runner if isinstance(runner, LastingRunner) else None
         self._turn = threading.Lock()
         self._stop: StopSignal | None = None
         self._closed = self.used = False
@@ -68,6 +79,19 @@ class LiveSandbox:
         with contextlib.suppress(SandboxError):
             await self._in_turn(StopSignal(), self._runner.reset)
 
+    async def checkpoint(self, returned: tuple[File, ...]) -> tuple[tuple[File, ...], tuple[str, ...]]:
+        """The files written and the names removed since the last time, where another session could be given them."""
+        if lasting := self._lasting:
+            with contextlib.suppress(SandboxError):
+                return await self._in_turn(StopSignal(), lambda: lasting.checkpoint(returned))
+        return (), ()
+
+    async def clear(self) -> None:
+        """Drop the files as well as the variables."""
+        if self._lasting and self.used:
+            self.used = False
+            await self._in_turn(StopSignal(), self._runner.close)
+
     def close(self) -> None:
         self._closed = True
         if stop := self._stop:
@@ -76,7 +100,8 @@ class LiveSandbox:
             self._release()
 
     def _start(self, job: SandboxJob) -> Execution | BlockedProgram:
-        job.files = (() if self.used else self._files) + job.files
+        own = () if self.used else (file for file in self._files if Path(file.name).as_posix() not in job.removed)
+        job.files = (*own, *job.files)
         step = self._runner.run(job)
         self.used = True
         return step

@@ -37,6 +37,7 @@ class SessionLease:
     calls: set[str] = field(default_factory=set)
     keys: set[str] = field(default_factory=set)
     attached: int = 0
+    changes: set[str] = field(default_factory=set)  # the ids of the changes that its workspace has
     paused: tuple[ProgramProgress, BlockedProgram] | None = None
 
 

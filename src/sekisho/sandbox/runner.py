@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from sekisho.sandbox import workspace
@@ -13,6 +13,7 @@ from sekisho.sandbox.job import BlockedProgram, SandboxJob
 from sekisho.sandbox.policy import SandboxPolicy, within
 from sekisho.sandbox.program import LocalProgram
 from sekisho.sandbox.records import Execution, SandboxError
+from sekisho.transcript import File
 
 START_SECONDS = 60
 LOST_EARLIER = "The sandbox was reset before this ran: earlier variables are gone, and files remain."
@@ -26,6 +27,7 @@ class LocalRunner:
         self._scratch: Path | None = None
         self._interpreter: Interpreter | None = None
         self._program: LocalProgram | None = None  # the latest
+        self._checkpoint: workspace.Checkpoint | None = None
 
     def run(self, job: SandboxJob) -> Execution | BlockedProgram:
         scratch = self._scratch = self._scratch or _new_scratch(self._policy)
@@ -34,7 +36,10 @@ class LocalRunner:
         earlier = self._program
         notes = earlier.interrupt(job) if earlier and earlier.resume() else ()
         workspace.put(root, job.files)
-        changes = workspace.FileChanges(root if self._returns_files else None, self._policy.hidden)
+        if not self._policy.workspace:  # a folder of the user's own lasts by itself
+            self._checkpoint = self._checkpoint or workspace.Checkpoint(root, self._policy.disk)
+            self._checkpoint.note_put(job.files)
+        changes = workspace.FileChanges(root if self._returns_files else None, self._policy.disk, self._policy.hidden)
         interpreter = self._interpreter
         if not (interpreter and interpreter.alive()):
             notes = (LOST_EARLIER,) if earlier and not earlier.loss_told else ()
@@ -59,13 +64,16 @@ class LocalRunner:
             raise SandboxError(f"The sandbox could not be set up, so nothing was run. {reason}") from None
         return new
 
+    def checkpoint(self, returned: Iterable[File]) -> tuple[tuple[File, ...], tuple[str, ...]]:
+        return self._checkpoint.advance(returned) if self._checkpoint else ((), ())
+
     def reset(self) -> None:
         if self._program:
             self._program.kill()
 
     def close(self) -> None:
         interpreter, program, scratch = self._interpreter, self._program, self._scratch
-        self._interpreter = self._program = self._scratch = None
+        self._interpreter = self._program = self._scratch = self._checkpoint = None
         if interpreter:
             interpreter.kill()
             if program and not program.audited:

@@ -21,12 +21,17 @@ from sekisho.sandbox.pool import ProgramProgress, SessionLease, SessionPool
 from sekisho.sandbox.records import Execution
 from sekisho.sandbox.runner import LOST_EARLIER
 from sekisho.sandbox.signatures import describe
+from sekisho.sandbox.thread_files import thread_files
 from sekisho.tools import Context, Tool
 from sekisho.tools.contract import to_tool
 from sekisho.tools.data import to_data
-from sekisho.transcript import Called, File, User, Verdict
+from sekisho.transcript import Called, File, Verdict, WorkspaceChange, new_id
 
 NEW_SANDBOX = "This ran in a new sandbox: the variables and temporary files of earlier calls are gone."
+FILES_ARE_BACK = (
+    "This ran in a new sandbox: the variables of earlier calls are gone. The files in the working folder are back, "
+    "apart from links, dot folders, caches and permissions."
+)
 FROM_THE_TOP = "This program was interrupted, and ran again from the top. Its finished tool calls were not made again."
 
 
@@ -72,7 +77,11 @@ class CodeTool:
             begun = await _resume(ctx, lease, job) or await self._start(ctx, lease, job, current, previous)
             progress, step = begun
             execution = step if isinstance(step, Execution) else await self._serve(ctx, lease, progress, step)
-        loss_is_news = previous and NEW_SANDBOX not in progress.notes
+            written, removed = await lease.sandbox.checkpoint(execution.files)
+            if written or removed:
+                lease.changes.add(change_id := new_id(12))
+                ctx._keep_workspace(WorkspaceChange(change_id, self._name, _agent_id(ctx), written, removed))
+        loss_is_news = previous and {NEW_SANDBOX, FILES_ARE_BACK}.isdisjoint(progress.notes)
         notes = (note for note in execution.notes if note != LOST_EARLIER or loss_is_news)
         return execution.replace(notes=(*progress.notes, *notes))
 
@@ -81,21 +90,26 @@ class CodeTool:
     ) -> tuple[ProgramProgress, Execution | BlockedProgram]:
         # Reclaimed, or the host restarted, or another worker served the thread meanwhile.
         missed = self._keeps_variables and previous and previous not in lease.calls
-        notes = (NEW_SANDBOX,) if missed else ()
+        kept = thread_files(ctx.transcript, self._name, _agent_id(ctx))
+        is_behind = not kept.changes <= lease.changes
+        notes = (FILES_ARE_BACK,) if is_behind else (NEW_SANDBOX,) if missed else ()
         progress = ProgramProgress(ctx.idempotency_key, current, job.code, job.stop, notes)
         if current and any(entry.parent == current for entry in ctx.transcript):
             progress.notes += (FROM_THE_TOP,)
         paused, lease.paused = lease.paused, None
         went_on_elsewhere = paused and (missed or _attempts(ctx, paused[0].call_id) != paused[0].attempts)
         half_done_here = progress.key in lease.keys
-        if went_on_elsewhere or half_done_here:  # either way, the variables would tell of a state that never was
+        if is_behind:
+            await lease.sandbox.clear()
+        elif went_on_elsewhere or half_done_here:  # either way, the variables would tell of a state that never was
             await lease.sandbox.kill()
         lease.calls.add(current)
         lease.keys.add(progress.key)
-        attached = _attachments(ctx)
-        job.tools, job.files = self._offered, tuple(filter(self._has_room_for, attached[lease.attached :]))
+        files = kept.attached[lease.attached :] if lease.sandbox.used else kept.current.values()
+        job.tools, job.files, job.removed = self._offered, tuple(filter(self._has_room_for, files)), kept.removed
         step = await lease.sandbox.start(job)
-        lease.attached = len(attached)
+        lease.attached = len(kept.attached)
+        lease.changes |= kept.changes
         return progress, step
 
     async def _serve(
@@ -174,11 +188,9 @@ async def _call(ctx: Context, inner: dict[str, Tool], call: ToolCall) -> dict[st
     return {"result": to_data(result)}
 
 
-def _attachments(ctx: Context) -> list[File]:
-    """The files that came with this conversation's prompts."""
-    prompts = (entry for entry in ctx.transcript if isinstance(entry, User) and entry.files)
-    own = (prompt for prompt in prompts if ctx.conversation.endswith(f":{prompt.parent}"))
-    return [file for prompt in own for file in prompt.files]
+def _agent_id(ctx: Context) -> str:
+    """Unlike the conversation's name, this is the same in a fork."""
+    return ctx.conversation.removeprefix(f"{ctx.thread}:")
 
 
 def _last_two_calls(ctx: Context, name: str, arguments: dict[str, str]) -> tuple[str, str]:

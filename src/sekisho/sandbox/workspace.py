@@ -1,15 +1,21 @@
 """Files in and out. The program controls this folder, so the host follows no link in it and opens only plain files."""
 
 import contextlib
+import mmap
 import os
 import stat
-from collections.abc import Collection, Iterable, Iterator
+import tempfile
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
+from sekisho.files import CHUNK_BYTES, ChunkedFile, digest_of
 from sekisho.sandbox.records import SandboxError
 from sekisho.transcript import File
 
-MAX_SCANNED, MAX_FILES, MAX_BYTES = 20_000, 200, 64 << 20
+MAX_SCANNED, MAX_FILES = 20_000, 200
+MAX_IN_MEMORY = 8 << 20  # a larger file is copied to a temporary one, which costs a descriptor
 CLUTTER = {"__pycache__", "node_modules"}
 
 Snapshot = dict[str, tuple[int, int, int]]
@@ -22,13 +28,13 @@ def put(root: Path, files: Iterable[File]) -> None:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(name, dir_fd=folder)  # it may be a link, of either kind
                 with open(name, "xb", opener=lambda path, flags: os.open(path, flags, 0o666, dir_fd=folder)) as target:
-                    target.write(file.data)
+                    target.writelines(file.chunks())
         except OSError as error:
             raise SandboxError(f"{file.name!r} could not be put in the workspace: {error.strerror}.") from error
 
 
-def _snapshot(root: Path, hidden: Collection[str]) -> Snapshot:
-    """The plain files, nearest first, apart from hidden ones, dot files and caches."""
+def _snapshot(root: Path, hidden: Collection[str], *, dot_files: bool = False) -> Snapshot:
+    """The plain files, nearest first, apart from hidden ones, dot folders and caches."""
     found: Snapshot = {}
     folders, scanned = [""], 0
     for folder in folders:
@@ -36,7 +42,8 @@ def _snapshot(root: Path, hidden: Collection[str]) -> Snapshot:
             for entry in entries:
                 if (scanned := scanned + 1) > MAX_SCANNED:
                     return found
-                if entry.name.startswith(".") or entry.name in CLUTTER or os.path.normpath(entry.path) in hidden:
+                is_dotted = entry.name.startswith(".") and not (dot_files and entry.is_file(follow_symlinks=False))
+                if is_dotted or entry.name in CLUTTER or os.path.normpath(entry.path) in hidden:
                     continue
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(f"{folder}{entry.name}/")
@@ -47,10 +54,10 @@ def _snapshot(root: Path, hidden: Collection[str]) -> Snapshot:
 
 
 class FileChanges:
-    """What one program does to the files in `root`. For None, nothing is looked at."""
+    """What one program does to the files in `root`. For None, nothing is looked at. Up to `room` bytes come back."""
 
-    def __init__(self, root: Path | None, hidden: Iterable[Path] = ()) -> None:
-        self._root, self._hidden = root, {str(path) for path in hidden}
+    def __init__(self, root: Path | None, room: int, hidden: Iterable[Path] = ()) -> None:
+        self._root, self._room, self._hidden = root, room, {str(path) for path in hidden}
         self._before = self._now()
         self._at_pause: Snapshot = {}
 
@@ -70,31 +77,64 @@ class FileChanges:
     def collect(self) -> tuple[tuple[File, ...], tuple[str, ...]]:
         """The files that are new or changed, and a note if some are not among them. It is called once."""
         before, self._before = self._before, {}
-        return _changed(self._root, before, self._now()) if self._root else ((), ())
+        return _changed(self._root, before, self._now(), self._room) if self._root else ((), ())
 
 
-def _changed(root: Path, before: Snapshot, now: Snapshot) -> tuple[tuple[File, ...], tuple[str, ...]]:
+class Checkpoint:
+    """A temporary workspace as its thread last recorded it. So what an interrupted program wrote is recorded later."""
+
+    def __init__(self, root: Path, room: int) -> None:
+        self._root, self._room = root, room
+        self._recorded: Snapshot = {}
+
+    def note_put(self, files: Collection[File]) -> None:
+        """These came from the thread or the engine, and will again."""
+        if names := {Path(file.name).as_posix() for file in files}:
+            self._recorded |= {name: state for name, state in self._now().items() if name in names}
+
+    def advance(self, returned: Iterable[File]) -> tuple[tuple[File, ...], tuple[str, ...]]:
+        """The files written and the names removed since the last time. Those just `returned` are not read again."""
+        now, at_hand, room = self._now(), {file.name: file for file in returned}, self._room
+        removed = tuple(name for name in self._recorded if name not in now and not _is_plain_file(self._root, name))
+        written = []
+        for name, state in now.items():
+            is_news = self._recorded.get(name) != state and state[0] <= room and name == _as_text(name)
+            if is_news and (file := at_hand.get(name) or _read(self._root, name, state[0])):
+                written.append(file)
+                self._recorded[name], room = state, room - file.size
+        for name in removed:
+            del self._recorded[name]
+        return tuple(written), removed
+
+    def _now(self) -> Snapshot:
+        return _snapshot(self._root, (), dot_files=True)
+
+
+def _changed(root: Path, before: Snapshot, now: Snapshot, limit: int) -> tuple[tuple[File, ...], tuple[str, ...]]:
     files: list[File] = []
-    left_out, room = [], MAX_BYTES
+    left_out, room = [], limit
     for name, state in sorted(now.items()):
         if before.get(name) == state:
             continue
-        text = os.fsencode(name).decode(errors="backslashreplace")
-        if len(files) < MAX_FILES and state[0] <= room and (data := _read(root, name, state[0])) is not None:
-            files.append(File(text, data))
-            room -= len(data)
+        if len(files) < MAX_FILES and state[0] <= room and (file := _read(root, name, state[0])):
+            files.append(file)
+            room -= file.size
         else:
-            left_out.append(text)
-    return tuple(files), note_left_out(left_out)
+            left_out.append(_as_text(name))
+    return tuple(files), note_left_out(left_out, f"{limit / 2**20:g} MB")
 
 
-def note_left_out(names: list[str], size: str = f"{MAX_BYTES >> 20} MB") -> tuple[str, ...]:
+def _as_text(name: str) -> str:
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def note_left_out(names: list[str], size: str) -> tuple[str, ...]:
     listed = ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
     note = f"Not returned, being unreadable or past {MAX_FILES} files or {size}: {listed}."
     return (note,) if names else ()
 
 
-def _read(root: Path, path: str, size: int) -> bytes | None:
+def _read(root: Path, path: str, size: int) -> File | None:
     careful = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)  # it may have become a link or a FIFO
     with (
         contextlib.suppress(OSError),
@@ -102,8 +142,41 @@ def _read(root: Path, path: str, size: int) -> bytes | None:
         open(name, "rb", opener=lambda path, flags: os.open(path, flags | careful, dir_fd=folder)) as file,
     ):
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-            return file.read(size)
+            text = _as_text(path)
+            return File(text, file.read(size)) if size <= MAX_IN_MEMORY else _Copy(file, size).as_file(text)
     return None
+
+
+class _Copy:
+    """A large file as it was, in a temporary file that has no name, and so goes with its last user or its process."""
+
+    def __init__(self, source: BinaryIO, size: int) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._digests: list[bytes] = []
+        self._places: dict[bytes, tuple[int, int]] = {}
+        while chunk := source.read(min(CHUNK_BYTES, size - source.tell())):
+            self._digests.append(digest := digest_of(chunk))
+            if digest not in self._places:
+                self._places[digest] = self._file.tell(), self._file.write(chunk)
+            if len(chunk) < CHUNK_BYTES:
+                break
+        self._file.flush()
+
+    def as_file(self, name: str) -> File:
+        return ChunkedFile(name, sum(self._places[digest][1] for digest in self._digests), self._digests, self._read)
+
+    def _read(self, digests: Sequence[bytes]) -> Iterator[bytes]:
+        for start, length in map(self._places.__getitem__, digests):
+            # A mapping moves no position in the file, which threads and forked processes would share.
+            with mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_READ, offset=start) as mapped:
+                yield mapped.read()
+
+
+def _is_plain_file(root: Path, path: str) -> bool:
+    with contextlib.suppress(OSError), _parent(root, path) as (folder, name):
+        return stat.S_ISREG(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode)
+    return False
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ MAX_KEPT_CHARS = 10_000_000
 DONE = "Done."
 
 _UNTYPED = {TAG: "untyped"}
+_IN_FILES = {TAG: "files"}  # Stands in a value for the files of its result, which are not stored a second time.
 _TOO_LONG = {TAG: "lost", "why": f"its JSON has over {MAX_KEPT_CHARS:,} characters. Return it in parts, or as a File"}
 
 
@@ -55,7 +56,7 @@ def render(value: Any, returns: Any, result: ToolResult, max_chars: int, *, fina
         content: Content = value.to_content()
         result = result.replace(files=tuple(content.files), status="error" if content.failed else result.status)
         if for_code:
-            result = result.replace(value=_behind_content(value, returns))
+            result = result.replace(value=_behind_content(value, returns, content))
         return with_text(result, content.text, max_chars)
     data = to_data(value)
     text = pydantic_core.to_json(data).decode()
@@ -75,7 +76,9 @@ def _record(value: Any, data: Any, returns: Any) -> Any:
     return _UNTYPED
 
 
-def _behind_content(value: Any, returns: Any) -> Any:
+def _behind_content(value: Any, returns: Any, content: Content) -> Any:
+    if content.files and isinstance(value, Record) and getattr(value, "files", None) is content.files:
+        return msgspec.to_builtins(value.replace(files=()), enc_hook=_data_or_text) | {"files": _IN_FILES}
     if isinstance(value, pydantic.BaseModel) and returns is not Any:
         return _record(value, to_data(value), returns)
     return msgspec.to_builtins(value, enc_hook=_data_or_text)
@@ -141,6 +144,11 @@ def _from_content(result: ToolResult, returns: Any) -> Any:
         return result.whole or result.text
     if returns in (File, File | None) and len(result.files) == 1:
         return result.files[0]
+    if isinstance(result.value, dict) and result.value.get("files") == _IN_FILES:
+        with contextlib.suppress(msgspec.ValidationError, TypeError):
+            if isinstance(record := msgspec.convert(result.value | {"files": ()}, returns), Record):
+                return record.replace(files=result.files)
+        result = result.replace(value=result.value | {"files": msgspec.to_builtins(list(result.files))})
     with contextlib.suppress(msgspec.ValidationError, TypeError):
         return msgspec.convert(result.value, returns)
     with contextlib.suppress(MisfitError):

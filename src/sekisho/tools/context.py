@@ -9,7 +9,7 @@ from typing_extensions import TypeForm, TypeVar
 from sekisho.errors import DefinitionError
 from sekisho.tools.contract import Tool, ToolLike
 from sekisho.tools.injected import Injected
-from sekisho.transcript import Call, Entry, Label, Usage
+from sekisho.transcript import Call, Entry, Label, Usage, WorkspaceChange
 
 State = TypeVar("State", default=Any)
 Deps = TypeVar("Deps", default=Any)
@@ -113,6 +113,9 @@ class Context(Injected, ABC, Generic[State, Deps]):
     def ask(self, question: str, answer_type: TypeForm[T], *, role: str = "", expires_in: float | None = None) -> T:
         """In a tool, pause until someone answers with a value of this type. The tool then starts again from the top."""
         raise DefinitionError("ctx.ask is for tools. A rule can use ctx.require_approval.")
+
+    def _keep_workspace(self, change: WorkspaceChange) -> None:
+        """For a sandbox: store this with the call's result."""
 
     @abstractmethod
     def terminate(self, reason: str) -> NoReturn:

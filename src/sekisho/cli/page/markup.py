@@ -92,8 +92,8 @@ def _shortened(text: str) -> list[str]:
 
 def attachment(file: File) -> Html:
     """Only raster images are shown. Anything else, which could be a document with scripts, can only be saved."""
-    caption = f"{file.name} · {len(file.data) / 1000:,.1f} KB"
-    if len(file.data) > MAX_FILE_BYTES:
+    caption = f"{file.name} · {file.size / 1000:,.1f} KB"
+    if file.size > MAX_FILE_BYTES:
         return h("p.quiet", f"{caption}, too large for this page")
     data = base64.b64encode(file.data).decode()
     if file.is_image:

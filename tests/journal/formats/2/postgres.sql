@@ -12,4 +12,7 @@ CREATE TABLE sekisho_questions (
         thread TEXT NOT NULL, position BIGINT NOT NULL, run TEXT NOT NULL, role TEXT NOT NULL,
         asked DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION, PRIMARY KEY (thread, position));
 CREATE INDEX sekisho_questions_by_role ON sekisho_questions (role, asked, thread, position, expires, run);
+CREATE TABLE sekisho_chunks (
+        thread TEXT NOT NULL, digest BYTEA NOT NULL, position BIGINT NOT NULL, data BYTEA NOT NULL,
+        PRIMARY KEY (thread, digest));
 CREATE TABLE sekisho_format AS SELECT 2 AS version;
