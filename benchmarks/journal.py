@@ -7,10 +7,14 @@ A step is an instant model's reply with one call of a write tool, and its result
 runs after a warm-up, so they include each library's loop. Bytes are those of the closed file. LangGraph runs with
 durability="sync", so that it too has saved a step before the next begins: once with its usual MessagesState, and once
 with its DeltaChannel, which is in beta. Files go to the temporary folder, so put TMPDIR on the disk to be measured.
+
+Questions are listed among the same many runs, of which a tenth are paused, for 10 roles and 100 tenants. The file case
+runs 20 programs that each add a row to a file of 10 MB, in a process of its own, for that process's peak memory.
 Exits with 1 if a target is missed.
 """
 
 import argparse
+import asyncio
 import contextlib
 import os
 import random
@@ -20,16 +24,37 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 import zlib
 from pathlib import Path
 
-from sekisho import Agent, Budget, Call, tool
+from sekisho import Agent, Budget, Call, Context, tool
 from sekisho.journal import open_journal
 from sekisho.models import Model
-from sekisho.transcript import Reply, new_id
+from sekisho.testing import ScriptedModel, call
+from sekisho.transcript import Reply, Started, Verdict, new_id
 
 RESULT = "Recorded. " * 20
 FLAT = 1.25  # The most that a step of the long run may cost, against one of the short run.
+LISTING_MS = 50
+
+# Prints the peak memory of the host process in KB, as Linux counts it.
+GROWING_FILE = """
+import re, sys
+from sekisho import Agent
+from sekisho.sandbox import Python
+from sekisho.testing import ScriptedModel, call
+
+code = '''import os
+if not os.path.exists("data.csv"): open("data.csv", "w").write(os.urandom(5_000_000).hex())
+print("6,7,8", file=open("data.csv", "a"), flush=True)'''
+model = ScriptedModel(*[each for _ in range(20) for each in (call("python", code=code), "Done.")])
+agent = Agent(model, tools=[Python()], journal=sys.argv[1])
+for _ in range(20):
+    result = agent.run("Add a row.", thread="t")
+assert [file.data for entry in result.transcript[-5:] for file in getattr(entry, "files", ())][-1].count(b"6,7,8") == 20
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
 
 # Runs in LangGraph's own environment, and prints the seconds of one run.
 LANGGRAPH = f"""
@@ -140,12 +165,74 @@ def opening(counts, rounds=300):
     return [statistics.median(times[count]) for count in counts]
 
 
+@tool
+async def sign(ctx: Context) -> None:
+    """Get a signature."""
+    ctx.require_approval("Sign.")
+
+
+async def fill(journal, count):
+    """Copies of a finished run and of a paused one, stored by the journal itself so that it builds its own indexes."""
+    done = (await Agent(Counting(1), tools=[record]).arun("Work.")).transcript
+    paused = (await Agent(ScriptedModel(call("sign")), tools=[sign]).arun("Work.")).transcript
+
+    async def add(number):
+        run_id, now = new_id(12), time.time()
+        own = {
+            Started: {"run_id": run_id, "metadata": {"tenant": str(number // 100 % 100)}},
+            Verdict: {"role": str(number // 10 % 10)},
+        }
+        entries = [each.replace(time=now, **own.get(type(each), {})) for each in (done if number % 10 else paused)]
+        async with journal.writer(run_id) as writer:
+            await writer.append(run_id, entries)
+
+    for first in range(0, count, 500):
+        await asyncio.gather(*map(add, range(first, min(first + 500, count))))
+
+
+def listing(place, count, rounds=30):
+    """Median milliseconds of each query, and how many things it found."""
+    asyncio.run(fill(journal := open_journal(place), count))
+    tenant = {"tenant": "0"}
+    queries = {
+        "questions of a role": lambda: len(journal.questions("3")),
+        "questions of three roles": lambda: len(journal.questions(["3", "4", ""])),
+        "questions of a role and a tenant": lambda: len(journal.questions("3", tenant)),
+        "questions of any role": lambda: len(journal.questions()),
+        "runs of a tenant": lambda: len(journal.runs(metadata=tenant)),
+        "usage of a tenant": lambda: journal.usage(metadata=tenant).requests,
+    }
+    return {
+        name: (1000 * statistics.median(timeit.repeat(query, number=1, repeat=rounds)), query())
+        for name, query in queries.items()
+    }
+
+
+def report_listing(places, count):
+    """Whether every list of questions came in time."""
+    slowest = 0
+    for name, place in places.items():
+        for query, (ms, found) in listing(place, count).items():
+            print(f"{name:10} {query:34} among {count:,}: {ms:7.2f} ms, {found:,} found", flush=True)
+            slowest = max(slowest, ms if query.startswith("questions") else 0)
+    print(f"slowest list of questions: {slowest:.1f} ms (target {LISTING_MS} ms)")
+    return slowest <= LISTING_MS
+
+
+def report_growing_file(folder):
+    command = [sys.executable, "-c", GROWING_FILE, path := f"{folder}/files.db"]
+    peak = int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    size = os.path.getsize(path)
+    print(f"20 rows added to 10 MB: a journal of {size / 1e6:.1f} MB, and {peak * 1024 / 1e6:.0f} MB of memory")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--langgraph", metavar="PYTHON", help="a Python that has langgraph-checkpoint-sqlite")
     parser.add_argument("--steps", type=int, nargs=2, default=[100, 1000], metavar=("SHORT", "LONG"))
     parser.add_argument("--runs", type=int, nargs=2, default=[100, 100_000], metavar=("FEW", "MANY"))
     parser.add_argument("--rounds", type=int, default=5, help="of Sekisho's runs; each of LangGraph's is made once")
+    parser.add_argument("--postgres", metavar="URL", help="an empty journal in which to list questions too")
     options = parser.parse_args()
     print(f"cores: {os.cpu_count()}, load: {os.getloadavg()[0]:.1f}, SQLite {sqlite3.sqlite_version}")
     per_step(sekisho, 3)
@@ -163,7 +250,11 @@ def main():
     few, many = opening(options.runs)
     print(f"opening a run among {options.runs[0]:,}: {few:.2f} ms; among {options.runs[1]:,}: {many:.2f} ms")
     print(f"many against few: {many / few:.2f}x (target 2x)")
-    sys.exit(0 if max(time_growth, size_growth) <= FLAT and many <= 2 * few else 1)
+    with tempfile.TemporaryDirectory() as folder:
+        report_growing_file(folder)
+        places = {"sqlite": f"{folder}/runs.db"} | ({"postgres": options.postgres} if options.postgres else {})
+        lists_in_time = report_listing(places, options.runs[1])
+    sys.exit(0 if max(time_growth, size_growth) <= FLAT and many <= 2 * few and lists_in_time else 1)
 
 
 if __name__ == "__main__":
