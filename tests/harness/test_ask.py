@@ -5,7 +5,7 @@ from datetime import date
 import pytest
 from pydantic import BaseModel, field_validator
 
-from sekisho import Answer, Approve, Context, SekishoError, tool
+from sekisho import Answer, Approve, Context, Reject, SekishoError, tool
 from sekisho.testing import call, replay
 from tests.checks import statuses
 from tests.harness.parts import agent_with, answer_all, asked, by_route, every_route, payer, told
@@ -118,3 +118,20 @@ def test_a_tool_cannot_catch_its_way_past_its_question():
 def test_a_guard_cannot_ask_for_input():
     (pay := payer(paid := [])).guard(lambda ctx: ctx.ask("How much?", int))
     assert statuses(agent_with([pay], call("pay", amount=1)).run("Go.")) == [("pay", "denied")] and paid == []
+
+
+@pytest.mark.parametrize("asks", [lambda ctx: ctx.ask("Which seat?", int), lambda ctx: ctx.require_approval("Sure?")])
+def test_a_workflow_whose_own_question_is_rejected_is_undone(asks):
+    pay = payer(paid := [])
+
+    @tool(effect="workflow")
+    async def trip(ctx: Context) -> str:
+        """Book a trip."""
+        await ctx.call(pay, amount=500)
+        ctx.compensate(pay, amount=-500)
+        asks(ctx)
+        return await ctx.call(pay, amount=70)
+
+    agent = agent_with([trip], call("trip"))
+    done = answer_all(agent, agent.run("Book."), Reject("Forget it."))
+    assert paid == [500, -500] and "Forget it." in told(agent) and replay(agent, done.transcript) is None

@@ -184,3 +184,15 @@ def test_the_writes_inside_a_failed_quarantine_are_named_without_their_arguments
 
     (agent := agent_with([triage(archive)], TRIAGE)).run("Go.")
     assert "- keep" in text_of(agent.model.requests[-1]) and TEXT not in text_of(agent.model.requests[-1])
+
+
+def test_state_that_a_hook_puts_into_a_result_in_place():
+    form = tool(lambda: {"to": "aoi"}, name="form", summary="Get a form.", effect="read")
+    fill = rules(after_tool=lambda call, result, ctx: result.update(ctx.state) if call.name == "form" else None)
+    agent = agent_with([triage(), form, payer([])], TRIAGE, call("form"), PAY, harness=[fill, Flow()])
+    assert asked(agent.run("Go.")) == [("approval", "pay")] and TEXT in text_of(agent.model.requests[-1])
+
+
+def test_the_arguments_of_quarantined_steps_that_a_tool_passes_on():
+    history = tool(lambda ctx: str(ctx.calls), name="history", summary="List the calls.", effect="read")
+    assert exposure([triage(), history], TRIAGE, call("history")) == SEEN_AND_HELD

@@ -231,3 +231,22 @@ def test_a_workflow_that_times_out_in_a_write_asks_about_the_write():
     paused = (agent := agent_with([workflow.replace(timeout=0.3)], made)).run("Go.")
     assert asked(paused) == DOUBT
     assert results(answer_all(agent, paused, TookEffect()))[-1].status == "ok" and paid == [1]
+
+
+@pytest.mark.parametrize(
+    ("hooks", "listed"),
+    [({}, '- log_in {"user":"aoi","password":"***"}'), ({"after_error": lambda *_: "It failed."}, "- log_in")],
+)
+def test_the_list_of_writes_shows_no_credential_and_nothing_behind_a_filters_back(hooks, listed):
+    @tool
+    def log_in(user: str, password: str) -> None:
+        """Log in."""
+
+    @tool(effect="workflow")
+    async def sync(ctx: Context) -> None:
+        """Synchronise."""
+        await ctx.call(log_in, user="aoi", password="hunter2")
+        raise ToolError("No.")
+
+    (agent := agent_with([sync], call("sync"), harness=[rules(**hooks)])).run("Go.")
+    assert told(agent).splitlines()[-1] == listed

@@ -1,8 +1,10 @@
 """Bringing calls to the point where they may start: verdicts, questions, and the approver's answers."""
 
+import contextlib
 from collections.abc import Sequence
 
 from sekisho.concurrency import invoke
+from sekisho.errors import ToolError
 from sekisho.gate import recovery
 from sekisho.gate.call import GatedCall
 from sekisho.gate.deliver import deliver_confirmed
@@ -59,7 +61,7 @@ async def _decide(call: GatedCall) -> None:
             if call.state.phase == "ready":
                 await _decide(call)
         case "rejected":
-            record(call, _rejection(call))
+            _reject(call)
         case "confirmed":
             await deliver_confirmed(call)
         case "duplicate" | "asking" | "ended":
@@ -75,13 +77,17 @@ def _unless_repeat(call: GatedCall, judgement: Judgement) -> Outcome:
     return recovery.unless_repeat(call) if isinstance(judgement, Allowed) else judgement
 
 
-def _rejection(call: GatedCall) -> Refused:
-    question = call.state.answered
-    assert question and question.decision
-    reason = f"A person rejected this call. {question.decision.reason}".strip()
-    if question.decision.expired:
-        reason = "Nobody answered in time, so this call was not made."
-    return Refused(Verdict("deny", reason, ("approval",), call.state.call), f"Denied: {reason}")
+def _reject(call: GatedCall) -> None:
+    """A workflow that has made steps is let in once more, but only as far as its question, so that it can undo them."""
+    state = call.state
+    assert state.rejection
+    if state.children and call.tool.effect == "workflow" and not call.tool.language:
+        with contextlib.suppress(ToolError):
+            call.take_arguments()
+            call.is_allowed = True
+            return
+    reason = questions.rejection_reason(state.rejection)
+    record(call, Refused(Verdict("deny", reason, ("approval",), state.call), f"Denied: {reason}"))
 
 
 async def _look_ahead(later: Sequence[GatedCall]) -> None:
@@ -90,7 +96,7 @@ async def _look_ahead(later: Sequence[GatedCall]) -> None:
         if call.phase in ("ready", "held") and call.judged_at != call.scope.ledger.changes:
             judgement = await judge(call)
             record(call, _unless_repeat(call, judgement) if isinstance(judgement, Held) else Allowed())
-            call.judged_at, call.is_allowed = -1, False
+            call.forget_verdict()
 
 
 async def _ask_approver(call: GatedCall, question: Question) -> bool:

@@ -24,9 +24,10 @@ class GatedCall:
     from_model: bool
     validated: Validated | None = None
     guards: tuple[str, ...] = ()
-    judged_at: int = -1  # The ledger's count of changes at its latest verdict.
-    is_allowed: bool = False  # By that verdict.
-    was_attempted: bool = False
+    # A verdict is not recorded unless it stops the call. It is kept here until the ledger changes, or the call starts.
+    is_allowed: bool = False
+    judged_at: int = -1  # The ledger's count of changes then.
+    was_attempted: bool = False  # Since the run was last started or resumed.
     put_to_approver: set[str] = field(default_factory=set)  # Ids of questions.
     id: str = field(init=False)
     scope: AgentScope = field(init=False)
@@ -64,6 +65,9 @@ class GatedCall:
         """Only the conversation itself can go on without a result. A workflow, program or sub-agent cannot."""
         none_pauses = not any(question.verdict.pauses for question in self.waits_for)
         return none_pauses and self.phase == "held" and not self.caller.parent and not self.state.called
+
+    def forget_verdict(self) -> None:
+        self.is_allowed, self.judged_at = False, -1
 
     def take_arguments(self) -> None:
         """Validate the arguments. Raises `ToolError`.

@@ -47,7 +47,8 @@ def _start(call: GatedCall) -> bool:
         record(call, Uncertain(INTERRUPTED) if call.state.in_doubt else refusal)
     else:
         call.run.add(starting(call.tool, call.shown, call.guards), call.caller.parent)
-    call.is_allowed, call.was_attempted, call.judged_at = False, True, -1
+    call.forget_verdict()
+    call.was_attempted = True
     return refusal is None
 
 

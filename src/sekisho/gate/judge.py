@@ -74,10 +74,10 @@ def _is_under_way(state: CallState) -> bool:
     """
     if state.called is None or state.edit:
         return False
-    has_steps, was_asked_about = bool(state.children), state.phase in ("ready", "held")
-    if state.called.effect == "write":
-        return has_steps and not was_asked_about
-    return has_steps or not was_asked_about
+    has_steps, has_new_answer = bool(state.children), state.phase in ("ready", "held")
+    if state.called.effect == "write":  # Its own effect is still to come, and the answer may have taken days.
+        return has_steps and not has_new_answer
+    return has_steps or not has_new_answer
 
 
 def _take_edit(call: GatedCall, approval: Question) -> Held | None:

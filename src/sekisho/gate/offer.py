@@ -34,7 +34,7 @@ def first_tool_due(scope: AgentScope) -> bool:
 def was_in_request(scope: AgentScope, name: str) -> bool:
     """Whether the model was shown this tool. A view policy can leave one out."""
     shown = scope.conversation.offered
-    return shown is None or any(spec.name == name for spec in shown)
+    return shown is None or name in shown
 
 
 def no_such_tool(scope: AgentScope, name: str) -> str:

@@ -62,6 +62,8 @@ async def pass_through(
         subject = [caller.scope.run.typed(about, tool)] if about else []
         replacement = await consult(ctx, hook.timeout, hook.function, *subject, value, ctx)
         value = value if replacement is None else replacement
+        if ctx.read and not isinstance(value, str):  # It may have changed the value in place.
+            ruling.quoted |= ctx.read
     ruling.deny_questions()
     return value
 

@@ -21,6 +21,7 @@ from sekisho.gate.ruling import Ruling
 from sekisho.run.arguments import is_immutable
 from sekisho.run.calls import STEP
 from sekisho.run.labels import Labels
+from sekisho.run.questions import rejection_reason
 from sekisho.run.run import Interrupt, Paused
 from sekisho.run.scope import Caller
 from sekisho.tools.arguments import Untitled, describe
@@ -60,11 +61,20 @@ class ToolContext(RuleContext):
         super().note_read(labels)
         record_labels(self.owner.run, self._call.id, labels)
 
+    @property
+    def calls(self) -> Sequence[Call]:
+        """A tool that looks at other calls' arguments may pass on what those were made from."""
+        calls, ledger = super().calls, self.ruling.ledger
+        for parent in {ledger.calls[call.id].parent for call in calls}:
+            self.note_read(ledger.labels.reaching(parent))
+        return calls
+
     def require_approval(
         self, reason: str, *, role: str = "", wait: bool = True, expires_in: float | None = None
     ) -> None:
         question = self.question("approval", reason, role, expires_in)
         if not self._call.is_approved(question):
+            self._stop_if_rejected()
             self.ruling.verdicts.append(question)
             raise Interrupt
 
@@ -75,12 +85,13 @@ class ToolContext(RuleContext):
         wanted = wanted.replace(reasons=(text,), schema=adapter.json_schema(schema_generator=Untitled))
         for each in self._call.state.questions:
             is_same = (each.verdict.kind, each.verdict.reasons, each.verdict.role) == ("input", (text,), role)
-            if is_same and each.decision and each.id not in self._inputs:
+            if is_same and each.decision and each.is_granted and each.id not in self._inputs:
                 self._inputs.add(each.id)
                 try:
                     return adapter.validate_json(msgspec.json.encode(each.decision.value))
                 except pydantic.ValidationError as error:  # The schema cannot say all that a validator checks.
                     wanted = wanted.replace(reason=f"{text} (The last answer was not accepted: {describe(error)})")
+        self._stop_if_rejected()
         self.ruling.verdicts.append(wanted)
         raise Interrupt
 
@@ -93,9 +104,16 @@ class ToolContext(RuleContext):
         if self.ruling.verdicts:
             raise Interrupt
         step = self._step(tool, args)
-        if self.undoing and step.phase != "ended":
-            raise ToolError(UNDOING)
+        if step.phase != "ended":
+            self._stop_if_rejected()
+            if self.undoing:
+                raise ToolError(UNDOING)
         return await self.make(step)
+
+    def _stop_if_rejected(self) -> None:
+        if rejection := self._call.state.rejection:
+            self.ruling.say("deny", rejection_reason(rejection), "approval")
+            raise Interrupt
 
     def compensate(self, tool: ToolLike | str, /, **args: Any) -> None:
         self._undo.append(step := self._step(tool, args, "undo-"))

@@ -76,7 +76,7 @@ class ChatCodec(Codec):
             fields["stream"] = True
             fields["stream_options"] = {"include_usage": True} if self.quirks.stream_options else None
         fields = self.with_extra(fields)
-        tools = self.once(request.tools, self._tool) + [dumps(tool) for tool in fields.pop("tools", ())]
+        tools = self.tools_once(request.tools, self._tool) + [dumps(tool) for tool in fields.pop("tools", ())]
         if not tools:
             fields.pop("parallel_tool_calls", None)
         return request_body(fields, tools=tools, messages=self._messages(request)), ChatReader(self, request, on_delta)

@@ -62,6 +62,8 @@ class Codec(ABC):
         self.origin = f"{host}/{name}"
         self._key = sys.intern(f"{self.provider} {self.origin} {quirks} {settings.get('strict_tools')}")
 
+    _last_tools: tuple[tuple[ToolSpec, ...] | None, list[Any]] = None, []
+
     def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, "Reader"]:
         """The body to send, and the reader of its answer."""
         if (most := self.quirks.max_tools) and len(request.tools) > most:
@@ -85,6 +87,12 @@ class Codec(ABC):
         """Each record encoded, reusing what earlier requests did."""
         key = self._key
         return [record.__dict__.get(key) or record.__dict__.setdefault(key, encode(record)) for record in records]
+
+    def tools_once(self, tools: tuple[ToolSpec, ...], encode: Callable[[ToolSpec], T]) -> list[T]:
+        """The same for a request's tools, which are mostly the very tuple that the last request had."""
+        if (known := self._last_tools)[0] is not tools:
+            known = self._last_tools = tools, self.once(tools, encode)
+        return known[1]
 
     def raw_of(self, reply: Reply) -> dict[str, Any]:
         """What this model asked to be sent back with a reply. Another model's reply has nothing."""

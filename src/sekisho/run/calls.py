@@ -10,7 +10,7 @@
 | suspended | stopped cleanly at a pause inside it, and will be entered again |
 | asking | stopped at a question of its own |
 | writing | is a write that is under way |
-| interrupted | is a write that was under way when the last process stopped |
+| interrupted | is a write that was under way when the last process stopped. `Resumed` makes it so |
 | uncertain | is a write that waits for word of whether it took effect |
 | confirmed | is known to have taken effect, and has yet to get that as its result |
 | ended | has its one result |
@@ -55,7 +55,7 @@ TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
     "ready": {"ask": "held", "suspect": "duplicate", "doubt": "uncertain", **_STARTS},
     "held": {"suspect": "duplicate", "doubt": "uncertain", **_ANSWERS, **_STARTS},
     "duplicate": {**_FINDINGS, **_STARTS},
-    "rejected": {},
+    "rejected": {"run": "running"},  # A workflow is entered once more, to undo its steps.
     "running": {"suspend": "suspended", "ask": "held", **_STARTS},
     "suspended": {"ask": "asking", **_STARTS},
     "asking": {**_ANSWERS, **_STARTS},
@@ -107,6 +107,13 @@ class CallState:
     @property
     def open_questions(self) -> list[Question]:
         return [question for question in self.questions if question.is_open]
+
+    @property
+    def rejection(self) -> Decision | None:
+        """The answer by which a person refused it, if one did."""
+        question = self.answered
+        is_rejection = question and question.verdict.kind != "uncertain" and not question.is_granted
+        return question.decision if question and is_rejection else None
 
     @property
     def was_edited(self) -> bool:

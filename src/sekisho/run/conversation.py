@@ -54,7 +54,7 @@ class Conversation:
     prepared_at: int | None = None  # The position at which it began.
     disabled: frozenset[str] = frozenset()
     open_reply: Reply | None = None  # The reply whose calls or answer are being dealt with.
-    offered: tuple[ToolSpec, ...] | None = None  # What `open_reply` could choose from; None if no model wrote it.
+    offered: frozenset[str] | None = None  # What `open_reply` could choose from; None if no model wrote it.
     calls: list[CallState] = field(default_factory=list)  # Those of `open_reply`.
     results_due: int = 0
 
@@ -64,6 +64,7 @@ class Conversation:
     sent_tokens: int = 0
     instructions: str = ""
     tools: tuple[ToolSpec, ...] = ()
+    tool_names: frozenset[str] = frozenset()
     tool_tokens: int = 0
     answered_with: Usage | None = None
 

@@ -192,8 +192,8 @@ class Ledger:
         if entry.tools is not None:
             self.specs |= {spec.name: spec for spec in entry.tools if not isinstance(spec, str)}
             side.tools = tuple(self.specs[spec] if isinstance(spec, str) else spec for spec in entry.tools)
-            side.tool_tokens = sizes.tokens(side.tools)
-        side.requested, side.answered_with, side.offered = entry, None, side.tools
+            side.tool_names, side.tool_tokens = frozenset(spec.name for spec in side.tools), sizes.tokens(side.tools)
+        side.requested, side.answered_with, side.offered = entry, None, side.tool_names
         side.open_reply, side.accepted = None, True
         side.prepare_step(self._latest, entry.disabled)
         if entry.reserved:  # Counts as spent until a reply or an error says otherwise.

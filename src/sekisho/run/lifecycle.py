@@ -272,8 +272,9 @@ def _check_tools(scope: AgentScope, decisions: Sequence[Decision]) -> None:
 
 
 def _ends_call(ledger: Ledger, decision: Decision) -> bool:
-    """A rejection does, and so does word that a write took effect."""
-    return decision.answer == (ledger.questions[decision.question].verdict.kind == "uncertain")
+    is_about_a_write = ledger.questions[decision.question].verdict.kind == "uncertain"
+    took_effect, is_rejection = is_about_a_write and decision.answer, not (is_about_a_write or decision.answer)
+    return took_effect or is_rejection
 
 
 def cancel(scope: AgentScope) -> None:

@@ -70,6 +70,12 @@ def new_decisions(ledger: Ledger, answers: Answers) -> list[Decision]:
     return list(decisions.values())
 
 
+def rejection_reason(decision: Decision) -> str:
+    if decision.expired:
+        return "Nobody answered in time, so this call was not made."
+    return f"A person rejected this call. {decision.reason}".strip()
+
+
 def expiries(questions: Iterable[Question]) -> list[Decision]:
     return [Decision(each.call.id, False, each.id, expired=True) for each in questions if _has_expired(each)]
 

@@ -1,6 +1,8 @@
 """Guarantee 5: a call gets exactly one result, and every result is added here."""
 
+import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import msgspec
 
@@ -17,6 +19,7 @@ PARENT_ENDED = "The call that it was part of is over."
 MAX_LISTED_CALLS = 50
 MAX_LISTED_CHARS = 500
 MAX_CONFIRMED_CHARS = 50_000
+_CREDENTIAL = re.compile(r"passw|passphrase|secret|token$|api.?key|private.?key|authorization|credential|cookie", re.I)
 
 
 def add_result(run: Run, result: ToolResult, parent: str) -> None:
@@ -65,7 +68,11 @@ def _remarks(state: CallState, result: ToolResult) -> Iterator[str]:
     """What a model must know of its call, and cannot tell from the result."""
     if state.was_edited and state.called:
         yield f"A person changed the arguments. What ran was {_named(state.call)}."
-    inside = list(_visible_steps(state))
+    elif edits := [each.decision.args for each in state.questions if each.decision and each.decision.args]:
+        yield f"A person had changed these arguments: {_as_text(edits[-1])}."
+    # Where a hook has filtered or withheld the tool's words, its steps' arguments are not shown behind the hook's back.
+    is_screened = result.filtered or (result.cause == "refused" and result.status != "denied")
+    inside = list(_visible_steps(state, shown=not is_screened))
     if edited := [_named(step.call) if shown else step.call.name for step, shown in inside if _ran_edited(step)]:
         yield from _listed("A person changed the arguments of steps inside it. What ran was:", edited)
     returned = result.status == "ok" and not result.cause
@@ -98,7 +105,18 @@ def _wrote(step: CallState, statuses: tuple[str, ...]) -> bool:
 
 
 def _named(call: Call) -> str:
-    return f"{call.name} {clip(msgspec.json.encode(call.args).decode(), MAX_LISTED_CHARS)}"
+    return f"{call.name} {_as_text(call.args)}"
+
+
+def _as_text(args: dict[str, Any]) -> str:
+    return clip(msgspec.json.encode(_without_credentials(args)).decode(), MAX_LISTED_CHARS)
+
+
+def _without_credentials(data: Any) -> Any:
+    """A workflow passes its steps things that no model has seen. Those typed as secrets are masked already."""
+    if isinstance(data, dict):
+        return {key: "***" if _CREDENTIAL.search(key) else _without_credentials(each) for key, each in data.items()}
+    return list(map(_without_credentials, data)) if isinstance(data, list) else data
 
 
 def _listed(heading: str, lines: list[str]) -> Iterator[str]:
