@@ -6,7 +6,7 @@ import pytest
 
 from sekisho import ToolError
 from sekisho.gate import outcome
-from sekisho.gate.outcome import Attempt, TimedOut, outcome_of
+from sekisho.gate.outcome import TimedOut, ToolAttempt, outcome_of
 from sekisho.gate.ruling import Ruling
 from sekisho.run.calls import TRANSITIONS, Event, Phase
 from sekisho.run.ledger import Ledger
@@ -78,4 +78,4 @@ def test_what_an_attempt_comes_to(effect, error, said, facts, expected):
     ruling = Ruling(Ledger())
     for kind in said.split():
         ruling.say(kind, "Because.", "tool")
-    assert type(outcome_of(Attempt(effect, None, error, ruling, **facts))) is expected
+    assert type(outcome_of(ToolAttempt(effect, None, error, ruling, **facts))) is expected

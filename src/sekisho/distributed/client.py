@@ -11,7 +11,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from sekisho.agent import Agent
 from sekisho.answers import Answers
-from sekisho.distributed.link import Link, explained
+from sekisho.distributed.link import TemporalLink, explained
 from sekisho.distributed.workflow import RunWorkflow
 from sekisho.errors import BusyError, DefinitionError, SekishoError
 from sekisho.result import Result
@@ -53,7 +53,7 @@ class Client:
     ) -> None:
         if not 2 <= takeover <= 86_400:
             raise DefinitionError(f"takeover must be from 2 to 86,400 seconds, not {takeover}.")
-        self._link, self._takeover, self._journal = Link(agent, temporal, queue), float(takeover), agent.journal
+        self._link, self._takeover, self._journal = TemporalLink(agent, temporal, queue), float(takeover), agent.journal
         self._lifecycle = agent._lifecycle
 
     async def start(

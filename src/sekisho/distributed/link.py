@@ -13,7 +13,7 @@ from sekisho.errors import DefinitionError, SekishoError
 DEFAULT_ADDRESS = "localhost:7233"
 
 
-class Link:
+class TemporalLink:
     def __init__(self, agent: Agent, temporal: str | client.Client | None, queue: str | None) -> None:
         if not agent.journal.durable:
             raise DefinitionError(

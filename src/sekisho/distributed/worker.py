@@ -15,7 +15,7 @@ from temporalio.exceptions import ApplicationError
 from sekisho.agent import Agent
 from sekisho.background import BackgroundRun
 from sekisho.concurrency import invoke
-from sekisho.distributed.link import Link, explained
+from sekisho.distributed.link import TemporalLink, explained
 from sekisho.distributed.workflow import ACTIVITY, RunWorkflow
 from sekisho.errors import BusyError, DefinitionError, JournalError
 from sekisho.journal import RunInfo
@@ -54,7 +54,7 @@ class Worker:
             raise DefinitionError("A worker needs a concurrency of 1 or more, and a grace of 0 seconds or more.")
         if not (deps is None or callable(deps)):
             raise DefinitionError("Worker(deps=...) takes a function from a RunInfo to the deps: lambda run: db.")
-        self._agent, self._link = agent, Link(agent, temporal, queue)
+        self._agent, self._link = agent, TemporalLink(agent, temporal, queue)
         self._concurrency, self._grace, self._deps = concurrency, grace, deps
 
     @property

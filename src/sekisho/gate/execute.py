@@ -11,13 +11,13 @@ from sekisho.gate.call import GatedCall
 from sekisho.gate.deliver import deliver
 from sekisho.gate.judge import unavailable
 from sekisho.gate.outcome import (
-    Attempt,
     Outcome,
     PausedInside,
     Raised,
     Refused,
     Returned,
     TimedOut,
+    ToolAttempt,
     Uncertain,
     outcome_of,
     record,
@@ -107,7 +107,9 @@ async def _attempt(call: GatedCall, ctx: ToolContext, *, is_retry: bool) -> Outc
         error = TimedOut(f"{tool.name} timed out after {tool.timeout:g} s.")
     if error and not isinstance(error, Interrupt):
         log.info("%s raised.", tool.name, exc_info=error)
-    return outcome_of(Attempt(tool.effect, value, error, ctx.ruling, is_retry, ctx.has_unfinished_steps, ctx.undoing))
+    return outcome_of(
+        ToolAttempt(tool.effect, value, error, ctx.ruling, is_retry, ctx.has_unfinished_steps, ctx.undoing)
+    )
 
 
 async def _call_function(call: GatedCall, ctx: ToolContext) -> Any:

@@ -85,7 +85,7 @@ class TimedOut(UncertainError):
     """A tool passed the `timeout` of its contract."""
 
 
-class Attempt(NamedTuple):
+class ToolAttempt(NamedTuple):
     """All that is known once a tool's function has stopped."""
 
     effect: Effect
@@ -97,7 +97,7 @@ class Attempt(NamedTuple):
     was_undoing: bool = False
 
 
-def outcome_of(attempt: Attempt) -> Outcome:
+def outcome_of(attempt: ToolAttempt) -> Outcome:
     error, refusal = _leading(attempt.error), attempt.ruling.refusal()
     if attempt.effect == "write" and _may_have_happened(attempt):
         return Uncertain(f"{_message(error)} It may or may not have taken effect.")
@@ -152,7 +152,7 @@ def record(call: GatedCall, outcome: Outcome) -> None:
             add_result(run, result, parent)
 
 
-def _may_have_happened(attempt: Attempt) -> bool:
+def _may_have_happened(attempt: ToolAttempt) -> bool:
     """A request that was never sent has failed, but that says nothing of the attempt before it."""
     if attempt.error is None or isinstance(attempt.error, Interrupt):
         return False

@@ -7,7 +7,7 @@ from sekisho.text import clip
 from sekisho.tools.context import Context
 
 
-class Engine(Protocol):
+class CommandRunner(Protocol):
     async def aexecute(self, code: str, /) -> Any: ...
 
 
@@ -19,7 +19,7 @@ class VerifyCommand(Harness):
 
     timeout = 24 * 60 * 60.0  # The sandbox has a time limit of its own.
 
-    def __init__(self, command: str, sandbox: Engine) -> None:
+    def __init__(self, command: str, sandbox: CommandRunner) -> None:
         self._command, self._sandbox = command, sandbox
 
     async def before_finish(self, output: Any, ctx: Context) -> None:

@@ -26,6 +26,8 @@ class Context(Injected, ABC, Generic[State, Deps]):
     def state(self) -> State:
         """A private copy of the state. What a tool or hook changes in it is recorded when it returns."""
 
+    # These three and `ask` are not abstract, so that a stand-in context written for an earlier version still works.
+
     @property
     def deps(self) -> Deps:
         """What was given as `deps=` to the call that started or resumed the run. It is live, and never stored."""

@@ -14,7 +14,7 @@ from sekisho.models.base import Model, OnDelta, Request
 from sekisho.models.local import prompt, weights
 from sekisho.models.local.engine import End, GrammarError, InferenceEngine, Job
 from sekisho.models.local.grammar import grammar
-from sekisho.models.local.syntax import Offer, Reader
+from sekisho.models.local.syntax import CallReader, Offer
 from sekisho.models.local.template import Template
 from sekisho.models.think_tags import ThinkTagSplitter
 from sekisho.transcript import Delta, Message, Reply, ToolResult, ToolSpec, Usage, User
@@ -100,7 +100,7 @@ class Local(Model):
             markers = loaded.template.markers if offer.listed else {}
             rules = grammar(offer, request.tool_choice, request.output, markers, schemas=schemas)
             job = Job(text, loaded.window, limit, self._temperature, rules if self._grammar else None, tuple(markers))
-            reader = Reader(offer if request.tool_choice != "none" else Offer((), offer.syntax))
+            reader = CallReader(offer if request.tool_choice != "none" else Offer((), offer.syntax))
             end, reasoning = await _stream(loaded.engine, job, reader, on_delta)
             return self._reply(reader, end).replace(reasoning=reasoning)
 
@@ -109,7 +109,7 @@ class Local(Model):
         except GrammarError:  # A schema that the engine cannot compile is left to validation.
             return await generate(schemas=False)
 
-    def _reply(self, reader: Reader, end: End) -> Reply:
+    def _reply(self, reader: CallReader, end: End) -> Reply:
         usage = Usage(requests=1, input_tokens=end.input_tokens, output_tokens=end.output_tokens, usd=0.0)
         reply = Reply(reader.prose, usage=usage, model=self.name, provider="local")
         if not end.cut_off and (calls := reader.calls()) is not None:
@@ -134,7 +134,7 @@ def _without_repeats(reply: Reply, last: Reply, tools: Sequence[ToolSpec]) -> Re
     return reply.replace(calls=tuple(new))
 
 
-async def _stream(engine: InferenceEngine, job: Job, reader: Reader, on_delta: OnDelta | None) -> tuple[End, str]:
+async def _stream(engine: InferenceEngine, job: Job, reader: CallReader, on_delta: OnDelta | None) -> tuple[End, str]:
     """Feed the answer to the reader. Gives how it ended, and the reasoning before it, where no call counts."""
     splitter, reasoning = ThinkTagSplitter(opened=job.prompt.rstrip().endswith("<think>")), []
 

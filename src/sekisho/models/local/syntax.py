@@ -80,7 +80,7 @@ class Offer:
         return None
 
 
-class Reader:
+class CallReader:
     """Parts a reply, as it streams, into prose and the calls that follow it."""
 
     def __init__(self, offer: Offer) -> None:

@@ -25,7 +25,7 @@ TOGETHER = 4
 Job = dict[str, Any]
 
 
-class Worker:
+class ModelProcess:
     """Does one prompt at a time. The engine would copy its whole cache at each token to take turns between two."""
 
     def __init__(self, folder: Path) -> None:
@@ -132,5 +132,5 @@ def _marker(choice: Any, markers: list[str]) -> str:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C cancels a reply. The model stays loaded.
-    Worker(Path(sys.argv[1])).serve()
+    ModelProcess(Path(sys.argv[1])).serve()
     os._exit(0)  # Without waiting for the engine's threads.
