@@ -7,7 +7,7 @@ import mimetypes
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from sekisho.text import valid_text
 
@@ -16,7 +16,7 @@ CHUNK_BYTES = 256 << 10  # Part of the stored format: equal files must have equa
 _IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
 
 
-# No msgspec Struct, whose encoder reads a field's slot, and so would never ask a `ChunkedFile` for its data.
+# No msgspec Struct, whose encoder reads a field's slot, and so would miss data that has yet to be read.
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class File:
     """A file that travels with a prompt or a result. Models are shown the images, and many the PDFs.
@@ -49,19 +49,21 @@ class File:
     @property
     def size(self) -> int:
         """In bytes. This reads no data."""
-        return len(self.data)
+        return source.size if (source := source_of(self)) else len(self.data)
 
     def chunks(self) -> Iterator[bytes]:
         """The data in pieces, so that a large file need not be in memory at once."""
+        if source := source_of(self):
+            return source.read(digests_of(self))
         return (self.data[start : start + CHUNK_BYTES] for start in range(0, self.size, CHUNK_BYTES))
 
-    def replace(self, **changes: Any) -> "File":
-        return dataclasses.replace(File(self.name, self.data), **changes)
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, File):
             return NotImplemented
-        if isinstance(self, ChunkedFile) or isinstance(other, ChunkedFile):
+        if source_of(self) or source_of(other):
             return (self.name, self.size) == (other.name, other.size) and digests_of(self) == digests_of(other)
         return (self.name, self.data) == (other.name, other.data)
 
@@ -71,37 +73,37 @@ class File:
     def __repr__(self) -> str:
         return f"File({self.name!r}, {self.size} bytes)"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.name, self.data)
+
+    if not TYPE_CHECKING:  # Or every misspelled attribute would pass.
+
+        def __getattr__(self, name: str) -> bytes:
+            if name != "data" or "_source" not in self.__dict__:
+                raise AttributeError(f"A File has no attribute {name!r}.")
+            whole = io.BytesIO()  # Joining would hold the data twice.
+            whole.writelines(self.chunks())
+            return self.__dict__.setdefault("data", whole.getvalue())
+
 
 ChunkReader = Callable[[Sequence[bytes]], Iterator[bytes]]  # From digests to their chunks, in that order.
 
 
-class ChunkedFile(File):
-    """A file that is known by the digests of its chunks."""
+class Source(NamedTuple):
+    size: int
+    read: ChunkReader
 
-    _size: int
-    _read: ChunkReader
 
-    def __init__(self, name: str, size: int, digests: Sequence[bytes], read: ChunkReader) -> None:
-        self.__dict__.update(name=valid_text(name), _size=size, _digests=tuple(digests), _read=read)
+def unread_file(name: str, size: int, digests: Sequence[bytes], read: ChunkReader) -> File:
+    """A file that is known by the digests of its chunks. A subclass would not pass as its declared type."""
+    file = File.__new__(File)
+    file.__dict__.update(name=name, _digests=tuple(digests), _source=Source(size, read))
+    return file
 
-    @property
-    def data(self) -> bytes:
-        if "data" not in self.__dict__:
-            whole = io.BytesIO()  # Joining would hold the data twice.
-            whole.writelines(self.chunks())
-            self.__dict__["data"] = whole.getvalue()
-        data: bytes = self.__dict__["data"]
-        return data
 
-    @property
-    def size(self) -> int:
-        return self._size
-
-    def chunks(self) -> Iterator[bytes]:
-        return super().chunks() if "data" in self.__dict__ else self._read(digests_of(self))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return File, (self.name, self.data)
+def source_of(file: File) -> Source | None:
+    """Where a file's data is, unless it is in memory."""
+    return None if "data" in file.__dict__ else file.__dict__.get("_source")
 
 
 def digest_of(chunk: bytes) -> bytes:
@@ -117,7 +119,7 @@ def digests_of(file: File) -> tuple[bytes, ...]:
 
 def chunks_named(file: File, digests: Sequence[bytes]) -> Iterator[bytes]:
     """Some of a file's chunks. The others are not read."""
-    if isinstance(file, ChunkedFile) and "data" not in file.__dict__:
-        return file._read(digests)
+    if source := source_of(file):
+        return source.read(digests)
     starts = {digest: number * CHUNK_BYTES for number, digest in enumerate(digests_of(file))}
     return (file.data[starts[digest] : starts[digest] + CHUNK_BYTES] for digest in digests)

@@ -21,6 +21,9 @@ from sekisho.transcript import Reply, System, ToolResult, User
 from tests.journal.office import following
 from tests.journal.victims import at_boundaries
 
+WISH = b"\x89PNG" * 1100  # Large enough to be stored apart from its entry.
+TENANT = {"tenant": "north"}
+
 
 class Receipt(BaseModel):
     yen: int
@@ -83,6 +86,8 @@ class Manners(Harness):
             ctx.require_approval(self.reason, role="keeper")
 
     def before_prompt(self, prompt, ctx):
+        if ctx.calls:
+            ctx.disable_tool("ask_book")
         return f"{prompt} Please."
 
     def after_tool(self, call, result, ctx):
@@ -128,7 +133,7 @@ def write_a_long_story(journal):
         state={"visitor": 1},
         metadata={"shop": "north"},
         history=[User("Hello."), Reply("Welcome.")],
-        files=[File("wish.png", b"\x89PNG")],
+        files=[File("wish.png", WISH)],
     )
     manners.reason = "May it look at everything?"
     with contextlib.suppress(UnavailableError):
@@ -155,7 +160,7 @@ def write(folder):
     folder.mkdir(parents=True)
     journal, done = open_journal(folder / "runs.db"), []
     write_a_long_story(journal)
-    shop(journal, []).run("A bowl.", run_id="paused")
+    shop(journal, []).run("A bowl.", run_id="paused", metadata=TENANT)
     asyncio.run(crash_in(journal, "charge", []))
     asyncio.run(crash_in(journal, "reserve", done))
     (folder / "reserved.txt").write_text(f"{done[0]}\n")

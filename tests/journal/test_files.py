@@ -66,6 +66,17 @@ def test_a_stored_file_is_a_file_like_any_other(place):
         stored().data = b""
 
 
+def test_a_stored_file_passes_as_the_type_that_a_tool_declares(place):
+    @tool(final=True)
+    def attachments(ctx: Context) -> list[File]:
+        """List the attachments."""
+        return files_of(ctx.transcript)
+
+    send(place, SCAN)
+    agent = Agent(following(Call("c", "attachments")), tools=[attachments], journal=place)
+    assert agent.run("Which?", thread="t").output == [SCAN]
+
+
 def test_a_growing_file_is_stored_and_exported_once(place, stored_bytes):
     for n in range(5):
         send(place, File(f"{n}.png", DATA + b"more" * n))

@@ -7,11 +7,11 @@ import typing
 import msgspec
 import pytest
 
-from sekisho.journal import codec, open_journal
+from sekisho.journal import codec, contents, open_journal
 from sekisho.testing import ScriptedModel, replay
-from sekisho.transcript import AnyEntry
+from sekisho.transcript import AnyEntry, User
 from tests.journal.copies import FORMATS, copy_to_postgres, copy_to_sqlite
-from tests.journal.shop import Receipt, shop
+from tests.journal.shop import TENANT, WISH, Receipt, shop
 
 
 @pytest.fixture(params=range(1, codec.FORMAT + 1))
@@ -41,7 +41,16 @@ def test_every_run_opens_with_every_field(stored, folder):
     ]
     for thread in {run.thread for run in stored.runs()}:
         _, *lines = (folder / f"{thread}.jsonl").read_bytes().splitlines()
-        assert json.loads(msgspec.json.encode(stored.transcript(thread=thread))) == list(map(json.loads, lines))
+        written = [json.loads(line) for line in lines]
+        entries = [contents.detach(entry)[0] for entry in stored.transcript(thread=thread)]
+        assert json.loads(msgspec.json.encode(entries)) == [each for each in written if "chunk" not in each]
+
+
+def test_files_and_indexes_open(stored, folder):
+    (wish,) = next(entry for entry in stored.transcript("done") if isinstance(entry, User)).files
+    assert wish.data == (b"\x89PNG" if folder.name == "1" else WISH)
+    assert [question.run_id for question in stored.questions()] == ["paused"]
+    assert [run.run_id for run in stored.runs(metadata=TENANT)] == ([] if folder.name == "1" else ["paused"])
 
 
 def test_a_thread_goes_on_and_a_finished_run_gives_its_result(stored):

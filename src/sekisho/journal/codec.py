@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from sekisho.errors import JournalError
-from sekisho.files import ChunkedFile, digest_of, digests_of
+from sekisho.files import digest_of, digests_of, source_of
 from sekisho.journal import contents, normalize
 from sekisho.transcript import AnyEntry, Entry, Record
 
@@ -169,7 +169,7 @@ def _read_lines(name: str, header: Header, lines: Iterable[tuple[int, bytes]]) -
             raise JournalError(f"{name} is damaged at line {number}: {error}. Export the run again.") from None
     if len(entries) != header.entries or not entries:
         raise JournalError(f"{name} has {len(entries)} entries of {header.entries}. Export the run again.")
-    for file in (file for entry in entries for file in contents.detach(entry)[1] if isinstance(file, ChunkedFile)):
+    for file in (file for entry in entries for file in contents.detach(entry)[1] if source_of(file)):
         digests = digests_of(file)
         if not all(each in chunks for each in digests) or sum(len(chunks[each]) for each in digests) != file.size:
             raise JournalError(f"{name} lacks a part of the file {file.name!r}. Export the run again.")

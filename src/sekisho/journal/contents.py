@@ -6,7 +6,7 @@ In a stored entry, the `data` of any but a small file is a reference: a mark, th
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from sekisho.files import ChunkedFile, ChunkReader, File, chunks_named, digests_of
+from sekisho.files import ChunkReader, File, chunks_named, digests_of, source_of, unread_file
 from sekisho.journal.normalize import UnfitError, normalize
 from sekisho.transcript import Record
 
@@ -24,7 +24,7 @@ def detach(entry: R) -> tuple[R, list[File]]:
     apart: list[File] = []
 
     def refer(file: File) -> File:
-        if not isinstance(file, ChunkedFile):
+        if not source_of(file):
             try:
                 plain = file if type(file.data) is bytes else normalize(file, File)
             except UnfitError:
@@ -47,7 +47,7 @@ def attach(entry: R, read: ChunkReader) -> R:
         if not (data := file.data).startswith(_MARK):
             return file
         digests = [data[start : start + _DIGEST_BYTES] for start in range(_DIGESTS_START, len(data), _DIGEST_BYTES)]
-        return ChunkedFile(file.name, int.from_bytes(data[len(_MARK) : _DIGESTS_START]), digests, read)
+        return unread_file(file.name, int.from_bytes(data[len(_MARK) : _DIGESTS_START]), digests, read)
 
     attached: R = _with_each_file(entry, resolve)
     return attached

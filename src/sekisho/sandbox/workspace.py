@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from sekisho.files import CHUNK_BYTES, ChunkedFile, digest_of
+from sekisho.files import CHUNK_BYTES, digest_of, unread_file
 from sekisho.sandbox.records import SandboxError
 from sekisho.transcript import File
 
@@ -164,7 +164,7 @@ class _Copy:
         self._file.flush()
 
     def as_file(self, name: str) -> File:
-        return ChunkedFile(name, sum(self._places[digest][1] for digest in self._digests), self._digests, self._read)
+        return unread_file(name, sum(self._places[digest][1] for digest in self._digests), self._digests, self._read)
 
     def _read(self, digests: Sequence[bytes]) -> Iterator[bytes]:
         for start, length in map(self._places.__getitem__, digests):
