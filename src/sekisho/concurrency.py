@@ -19,6 +19,9 @@ E = TypeVar("E")
 
 IDLE_SECONDS = 30
 
+# Whoever turns Ctrl-C into a cancellation sets this, so that the cancelled code can tell the two apart.
+ctrl_c: contextvars.ContextVar[Callable[[], bool]] = contextvars.ContextVar("ctrl_c", default=lambda: False)
+
 
 class _Threads:
     """Daemon threads, started as they are needed.
@@ -145,14 +148,18 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
     ended: Future[asyncio.Task[T]] = Future()
     tasks: list[asyncio.Task[T]] = []
 
+    interrupted, outer = False, ctrl_c.get()
+
     def start() -> None:
+        ctrl_c.set(lambda: interrupted or outer())
         tasks.append(loop.create_task(coroutine))
         tasks[0].add_done_callback(ended.set_result)
 
     loop.call_soon_threadsafe(start)
     try:
         task = ended.result()
-    except BaseException:
+    except BaseException as error:
+        interrupted = isinstance(error, KeyboardInterrupt)
         loop.call_soon_threadsafe(lambda: tasks[0].cancel())
         ended.result()
         raise

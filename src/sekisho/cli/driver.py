@@ -18,6 +18,7 @@ from sekisho.cli.questions import Question, Questions
 from sekisho.cli.review import Reviewer
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import one_line
+from sekisho.concurrency import ctrl_c
 from sekisho.models import Local
 from sekisho.transcript import Delta, Entry, Resumed, Started, ToolResult
 
@@ -98,6 +99,8 @@ class RunDriver:
             raise
 
     async def _follow(self, run_id: str, events: AsyncIterator[Entry | Delta | Result[Any]]) -> Result[Any]:
+        task = asyncio.current_task()
+        ctrl_c.set(lambda: bool(task and task.cancelling()))  # Nothing else cancels it.
         # Stdout is for the answer, whatever the agent's own tools print.
         with contextlib.redirect_stdout(sys.stderr):
             try:

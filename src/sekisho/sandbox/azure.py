@@ -185,6 +185,8 @@ class _AzureRunner:
     def reset(self) -> None:
         pass  # it has no tools, so no program is ever left blocked
 
+    suspend = reset
+
     def close(self) -> None:
         async def delete() -> None:
             async with await self._connect() as client:

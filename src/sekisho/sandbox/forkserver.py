@@ -34,7 +34,6 @@ importlib.import_module("_sekisho." + sys.argv[2]).main(*sys.argv[3:])
 # A thread pool does not survive a fork, and its stacks would count against the memory limit.
 PYTHON_ENV = {
     "LANG": "C.UTF-8",
-    "MPLBACKEND": "module://_sekisho.charts",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",

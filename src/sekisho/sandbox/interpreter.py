@@ -13,6 +13,7 @@ from sekisho.sandbox.proxy import Proxy
 from sekisho.sandbox.records import OutputBuffer, Status
 
 MAX_MESSAGE, MAX_CALLS, MAX_CONNECTIONS = 8 << 20, 1000, 10_000
+USE_LESS = "Hold less at once, such as a file in chunks or only the columns needed. The user can raise memory_mb."
 
 
 class Ready(msgspec.Struct, tag="ready"):
@@ -58,6 +59,9 @@ class Interpreter(Protocol):
 
     def thaw(self) -> None: ...
 
+    def interrupt(self) -> None:
+        """Pass on a Ctrl-C. An interpreter that cannot take one ends."""
+
     def kill(self) -> None:
         """Stop every process, and gather the last of the output."""
 
@@ -86,7 +90,13 @@ def explain(why: str | int, interpreter: Interpreter, policy: SandboxPolicy) -> 
     if why == "timeout":
         return "timeout", f"The program was stopped at its time limit of {policy.timeout:g} s."
     if why == "memory":
-        return "memory", f"The program ran into its memory limit of {policy.memory >> 20} MB."
+        return "memory", f"The program ran into its memory limit of {policy.memory >> 20} MB. {USE_LESS}"
+    if why == "crashed near memory":
+        limit = f"its memory limit of {policy.memory >> 20} MB"
+        return (
+            "memory",
+            f"The program crashed while it held much memory, so it most likely ran into {limit}. {USE_LESS}",
+        )
     if isinstance(why, int):
         how = f"exited with status {why}" if why >= 0 else f"crashed: {signal.strsignal(-why)}"
         return "error", f"The interpreter {how}."

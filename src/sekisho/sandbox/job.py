@@ -32,6 +32,8 @@ class Stopped(BaseException):
 class StopSignal(threading.Event):
     """Set, from any thread, to stop a program."""
 
+    by_ctrl_c = False  # then the program is interrupted rather than killed
+
     def check(self) -> None:
         if self.is_set():
             raise Stopped
@@ -74,6 +76,9 @@ class SessionRunner(Protocol):
 
     def reset(self) -> None:
         """Where a program can be blocked, end it and forget the variables. The files remain."""
+
+    def suspend(self) -> None:
+        """Where a program can be blocked, pause it."""
 
     def close(self) -> None:
         """Release everything. This may be called twice."""

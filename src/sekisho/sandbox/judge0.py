@@ -186,6 +186,8 @@ class _Judge0Runner:
     def reset(self) -> None:
         pass  # it has no tools, so no program is ever left blocked
 
+    suspend = reset
+
     def close(self) -> None:
         self._files = {}
 

@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from sekisho.sandbox import environment, forkserver
-from sekisho.sandbox.child.plan import DEVICES, HOSTS, Step
+from sekisho.sandbox.child.plan import DEVICES, GROUPS, HOSTS, TERMINALS, USERS, Step
 from sekisho.sandbox.policy import SandboxPolicy
 
 CHILD = str(forkserver.CHILD)
+USER = "sandbox"
 
 # Not all of /usr and /etc: applications live in /usr/src, and secrets in /etc.
 SOFTWARE = ["bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "include"]
@@ -22,6 +23,7 @@ RESOLVER = "/etc/resolv.conf /etc/hosts /etc/nsswitch.conf /etc/gai.conf /etc/se
 CERTIFICATES = "/etc/ssl/certs /etc/ssl/cert.pem /etc/pki/tls/certs /etc/pki/ca-trust /etc/ca-certificates"
 STREAMS = {
     "/dev/fd": "/proc/self/fd",
+    "/dev/ptmx": f"{TERMINALS}/ptmx",
     "/dev/stdin": "/proc/self/fd/0",
     "/dev/stdout": "/proc/self/fd/1",
     "/dev/stderr": "/proc/self/fd/2",
@@ -43,15 +45,18 @@ class RootLayout:
         self.read_only = _outermost(path for path in protected if _within(path, self.write))
         self.hidden = _outermost(map(str, policy.hidden))
 
-    def steps(self) -> list[Step]:
+    def steps(self, home: Path) -> list[Step]:
         """How to build it in an empty root. All is created before anything of the host's is mounted there."""
         mounts = sorted({*self.read, *DEVICES, *self.write})
-        links = [name for name in _outermost(self._links) if not _within(name, [*mounts, HOSTS])]
+        links = [name for name in _outermost(self._links) if not _within(name, [*mounts, HOSTS, USERS, GROUPS])]
         folders = {folder for path in (*mounts, *links, HOSTS) for folder in _parents(path)}
         return [
             *(("folder", path, "") for path in sorted(folders)),
             *(("folder" if os.path.isdir(path) else "file", path, "") for path in mounts),
             ("file", HOSTS, "127.0.0.1 localhost\n::1 localhost\n"),
+            # Files of the host's other users show as nobody's.
+            ("file", USERS, f"{USER}:x:{os.getuid()}:{os.getgid()}::{home}:/bin/bash\nnobody:x:65534:65534::/:\n"),
+            ("file", GROUPS, f"{USER}:x:{os.getgid()}:\nnogroup:x:65534:\n"),
             *(("link", name, self._links[name]) for name in links),
             *(("write" if path in self.write else "read", path, "") for path in mounts),
             *protections(self.write, self.read_only, self.hidden),

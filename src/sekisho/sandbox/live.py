@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sekisho import forks
-from sekisho.concurrency import in_thread
+from sekisho.concurrency import ctrl_c, in_thread
 from sekisho.sandbox.job import (
     CONNECT,
     TICK,
@@ -53,6 +53,7 @@ class LiveSandbox:
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
+            job.stop.by_ctrl_c = ctrl_c.get()()
             job.stop.set()
             await asyncio.gather(running, return_exceptions=True)  # so that the program is dead by now
             raise
@@ -92,6 +93,11 @@ class LiveSandbox:
             self.used = False
             await self._in_turn(StopSignal(), self._runner.close)
 
+    async def suspend(self) -> None:
+        """After Ctrl-C. A program that is in a tool call is held there, and is interrupted before the next one."""
+        with contextlib.suppress(SandboxError):
+            await self._in_turn(StopSignal(), self._runner.suspend)
+
     def close(self) -> None:
         self._closed = True
         if stop := self._stop:
@@ -114,8 +120,10 @@ class LiveSandbox:
         try:
             return await in_thread(take_turn)
         except asyncio.CancelledError:
+            stop.by_ctrl_c = ctrl_c.get()()
             stop.set()
-            await self.kill()  # which waits for its turn, so the program is dead by the end
+            # Either waits for its turn, so the program has stopped by the end.
+            await (self.suspend() if stop.by_ctrl_c else self.kill())
             raise
 
     @contextlib.contextmanager

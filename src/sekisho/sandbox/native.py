@@ -10,9 +10,19 @@ from pathlib import Path
 
 from sekisho.sandbox import environment, forkserver, proxy
 from sekisho.sandbox.child.meters import fingerprint, unpinned
-from sekisho.sandbox.child.plan import FREEZE, KEEP, KILL, THAW, UNIX_SOCKETS, WAKE, ConfinementProfile, SandboxPlan
+from sekisho.sandbox.child.plan import (
+    FREEZE,
+    INTERRUPT,
+    KEEP,
+    KILL,
+    THAW,
+    UNIX_SOCKETS,
+    WAKE,
+    ConfinementProfile,
+    SandboxPlan,
+)
 from sekisho.sandbox.interpreter import MAX_MESSAGE, InterpreterEnded
-from sekisho.sandbox.layout import RootLayout
+from sekisho.sandbox.layout import USER, RootLayout
 from sekisho.sandbox.policy import SandboxPolicy, within
 from sekisho.sandbox.records import OutputBuffer
 from sekisho.sandbox.repositories import Repositories
@@ -46,7 +56,7 @@ def plan(
         workspace=str(root),
         read=layout.read,
         write=layout.write,
-        mounts=layout.steps(),
+        mounts=layout.steps(scratch / "home"),
         pins={path: fingerprint(path) for path in layout.read_only + layout.hidden if profile.namespaces},
         env=_environment(profile.language, policy, scratch / "home", root),
         memory=policy.memory,
@@ -63,7 +73,7 @@ def _environment(language: str, policy: SandboxPolicy, home: Path, root: Path) -
     chosen = [scripts] if python.venv and python != environment.own() else []
     path = [*chosen, *reachable, scripts, "/usr/local/bin", "/usr/bin", "/bin"]
     base = {"PATH": ":".join(dict.fromkeys(path)), "HOME": str(home), "TMPDIR": str(home), "LANG": "C.UTF-8"}
-    base["USER"] = "sandbox"  # there is no /etc/passwd to ask
+    base["USER"] = base["LOGNAME"] = USER
     extra = {
         "python": forkserver.PYTHON_ENV,
         "javascript": {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1", "DENO_NO_PACKAGE_JSON": "1"},
@@ -174,6 +184,9 @@ class NativeInterpreter:
 
     def thaw(self) -> None:
         self._tell(THAW)
+
+    def interrupt(self) -> None:
+        self._tell(INTERRUPT)
 
     def kill(self) -> None:
         if self._why is None:

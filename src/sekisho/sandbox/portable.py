@@ -109,6 +109,9 @@ class PortableInterpreter:
         self.send(THAW + b"\n")
         time.sleep(NAP_SECONDS)  # so that the rest of its nap is not charged to the program
 
+    def interrupt(self) -> None:
+        self.kill()
+
     def kill(self) -> None:
         self._process.kill()
         self._process.wait()

@@ -22,12 +22,13 @@ from sekisho.sandbox.interpreter import (
 from sekisho.sandbox.job import CONNECT, SandboxJob, ToolCall
 from sekisho.sandbox.policy import SandboxPolicy
 from sekisho.sandbox.proxy import Connection
-from sekisho.sandbox.records import Execution, OutputBuffer, Status
+from sekisho.sandbox.records import Execution, OutputBuffer, Status, shorten
 from sekisho.sandbox.workspace import FileChanges
 
-UNWIND_SECONDS = 5
+UNWIND_SECONDS, CTRL_C_SECONDS = 5, 2
 LOST = "The sandbox was reset: its variables are gone, and its files remain."
 INTERRUPTED = "An earlier program was stopped at its call of {}(), and never went on. Variables are as it left them."
+CTRL_C = "The user interrupted the program before this one."
 
 
 class LocalProgram:
@@ -42,12 +43,13 @@ class LocalProgram:
         notes: tuple[str, ...],
     ) -> None:
         self._interpreter, self._policy, self._changes, self._notes = interpreter, policy, changes, notes
-        self._check, self._last = job.stop.check, job.last
+        self._stop, self._last = job.stop, job.last
         self._seconds_left, self._calls_left = policy.timeout, MAX_CALLS
         self._connections_left = MAX_CONNECTIONS
         self._connection: Connection | None = None  # what `call` is about, if that is no tool
         self._frozen = self.blocked = False
         self.loss_told = False
+        self.last_words: tuple[str, ...] = ()  # after Ctrl-C, for the next program's notes
         self.audited = False  # and nothing was alive to change anything since
 
     def start(self, job: SandboxJob) -> "Execution | LocalProgram":
@@ -56,15 +58,18 @@ class LocalProgram:
 
     def answer(self, message: dict[str, Any]) -> "Execution | LocalProgram":
         try:
-            report = self._exchange(message, self._check)
+            report = self._exchange(message, self._stop.check)
         except InterpreterEnded as ended:
             self._interpreter.kill()
             status, error = explain(ended.why, self._interpreter, self._policy)
             self._notes += () if self._last else (LOST,)
             self.loss_told = True
             return self._execution(status, None, error)
-        except BaseException:
-            self.kill()
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) or self._stop.by_ctrl_c:
+                self._pass_on_ctrl_c(error)
+            else:
+                self.kill()
             raise
         if isinstance(report, ToolCall):
             self.call, self.blocked = report, True
@@ -74,6 +79,31 @@ class LocalProgram:
         if report.status == "memory":
             report.error = f"{report.error or ''}\n{explain('memory', self._interpreter, self._policy)[1]}".lstrip()
         return self._execution(report.status, report.value, report.error)
+
+    def _pass_on_ctrl_c(self, cause: BaseException) -> None:
+        """A program that has not ended soon afterwards is killed, as it is by a second Ctrl-C."""
+        try:
+            self._interpreter.interrupt()
+            deadline = time.monotonic() + CTRL_C_SECONDS
+            while isinstance(
+                report := next_message(self._interpreter, lambda: None, deadline, Done | ToolCall), ToolCall
+            ):
+                self._deliver({"interrupt": True})
+            if not isinstance(report, Done):
+                raise InterpreterEnded("interrupted")
+        except BaseException as error:
+            self.kill()
+            if not isinstance(error, InterpreterEnded):
+                raise
+        self._end_connections()
+        printed = self._printed_so_far()
+        self.last_words = (CTRL_C, *printed, *self._interpreter.audit())
+        for note in self.last_words[1:]:
+            cause.add_note(note)
+
+    def _printed_so_far(self) -> tuple[str, ...]:
+        printed = "".join(self._take_output()).rstrip()
+        return (f"The interrupted program had printed:\n{shorten(printed)}",) if printed else ()
 
     def pause(self) -> None:
         self._interpreter.freeze()
@@ -113,8 +143,8 @@ class LocalProgram:
             if not isinstance(error, InterpreterEnded):
                 raise
             return ()
-        self._take_output()
-        return (INTERRUPTED.format(self.call.name),)
+        printed = self._printed_so_far()
+        return INTERRUPTED.format(self.call.name), *(printed if self._stop.by_ctrl_c else ())
 
     def _exchange(self, message: dict[str, Any], check: Callable[[], None]) -> Done | ToolCall:
         self.blocked = False

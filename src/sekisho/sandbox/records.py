@@ -42,11 +42,11 @@ class Execution(Record, frozen=True):
             self.error,
             self.files and "Files written: " + ", ".join(file.name for file in self.files),
         ]
-        shown = [_shorten(part) for part in parts if part] or ["It ran, and printed nothing."]
+        shown = [shorten(part) for part in parts if part] or ["It ran, and printed nothing."]
         return Content("\n".join([*shown, *self.notes]), self.files, self.status != "ok")
 
 
-def _shorten(text: str) -> str:
+def shorten(text: str) -> str:
     if len(text) <= SHOWN:
         return text
     return f"{text[: SHOWN // 2]}\n[... {len(text) - SHOWN:,} characters left out ...]\n{text[-SHOWN // 2 :]}"

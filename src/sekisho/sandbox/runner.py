@@ -44,6 +44,7 @@ class LocalRunner:
         if not (interpreter and interpreter.alive()):
             notes = (LOST_EARLIER,) if earlier and not earlier.loss_told else ()
             interpreter = self._replace(scratch, root, job)
+        notes = (earlier.last_words if earlier else ()) + notes
         self._program = LocalProgram(interpreter, job, self._policy, changes, notes)
         return self._program.start(job)
 
@@ -70,6 +71,10 @@ class LocalRunner:
     def reset(self) -> None:
         if self._program:
             self._program.kill()
+
+    def suspend(self) -> None:
+        if self._program and self._program.blocked:
+            self._program.pause()
 
     def close(self) -> None:
         interpreter, program, scratch = self._interpreter, self._program, self._scratch

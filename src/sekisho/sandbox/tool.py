@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from sekisho.concurrency import ctrl_c
 from sekisho.errors import DefinitionError, ToolError
 from sekisho.forks import PerProcess
 from sekisho.sandbox.job import CONNECT, BlockedProgram, SandboxJob, ToolCall, new_job
@@ -135,6 +136,9 @@ class CodeTool:
                 progress.attempts = _attempts(ctx, progress.call_id)
                 lease.paused = progress, program
                 await lease.sandbox.pause(program, progress.stop)
+            elif isinstance(error, asyncio.CancelledError) and ctrl_c.get()():
+                progress.stop.by_ctrl_c = True
+                await lease.sandbox.suspend()
             else:
                 await lease.sandbox.kill()
             raise

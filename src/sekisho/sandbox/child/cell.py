@@ -6,6 +6,8 @@ This file is also sent whole to the portable tier and to Judge0, so it stands al
 from __future__ import annotations
 
 import ast
+import builtins
+import itertools
 import json
 import linecache
 import math
@@ -18,6 +20,8 @@ from typing import Any
 
 MAX_VALUE, MAX_TEXT, MAX_DEPTH, MAX_CALL = 1 << 20, 20_000, 100, 4 << 20
 COROUTINE = 0x80
+# How the system, the loader, pandas and C++ say what Python would call a MemoryError.
+NO_MEMORY = ("Cannot allocate memory", "failed to map segment", "C error: out of memory", "std::bad_alloc")
 _dumps, _loads = json.dumps, json.loads  # a program may patch the module
 
 
@@ -32,6 +36,7 @@ class Notebook:
         # A real __main__, so that pickle and dataclasses can find what the program defines.
         sys.modules["__main__"] = main = types.ModuleType("__main__")
         self._names = vars(main)
+        vars(builtins)["display"] = self._display
         self._ask = ask
         self._count = 0
         self._home = os.getcwd() + os.sep
@@ -50,7 +55,7 @@ class Notebook:
         except BaseException as error:
             if isinstance(error, SystemExit) and error.code in (None, 0):
                 return {"type": "done", "status": "ok"}
-            status = "memory" if isinstance(error, MemoryError) else "error"
+            status = "memory" if _is_out_of_memory(error) else "error"
             return {"type": "done", "status": status, "error": self._traceback(error)}
 
     def _evaluate(self, code: str) -> object:
@@ -76,6 +81,19 @@ class Notebook:
             if program.co_flags & COROUTINE:
                 value = await value
         return value
+
+    def _display(self, *objects: Any, **_: Any) -> None:
+        """As in a notebook. A picture becomes a file, as a chart does."""
+        for each in objects:
+            paths = (f"{self._home}figure-{number}.png" for number in itertools.count(1))
+            free = (path for path in paths if not os.path.lexists(path))
+            if hasattr(type(each), "savefig"):
+                each.savefig(next(free), bbox_inches="tight")
+            elif hasattr(type(each), "_repr_png_") and isinstance(picture := each._repr_png_(), bytes):
+                with open(next(free), "wb") as file:
+                    file.write(picture)
+            else:
+                print(each if isinstance(each, str) else repr(each))
 
     def _function(self, name: str, parameters: list[str]) -> Callable[..., Any]:
         def call(*values: Any, **arguments: Any) -> Any:
@@ -107,6 +125,11 @@ class Notebook:
     def _is_the_programs(self, path: str) -> bool:
         in_workspace = path.startswith(self._home) and "site-packages" not in path
         return path.startswith("<code") or (in_workspace and path != self.run.__code__.co_filename)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    texts = [each for each in error.args if isinstance(each, str)]
+    return isinstance(error, MemoryError) or any(words in text for text in texts for words in NO_MEMORY)
 
 
 def _plain(value: Any) -> Any:

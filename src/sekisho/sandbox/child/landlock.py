@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable
 
 from .kernel import syscall
-from .plan import SIGNALS, TRUNCATION, UNIX_SOCKETS, ConfinementProfile
+from .plan import SIGNALS, TERMINALS, TRUNCATION, UNIX_SOCKETS, ConfinementProfile
 
 EXECUTE, WRITE_FILE, READ_FILE, READ_DIR = 1 << 0, 1 << 1, 1 << 2, 1 << 3
 MAKE_CHAR, MAKE_BLOCK = 1 << 6, 1 << 11
@@ -16,7 +16,7 @@ RIGHTS_BY_ABI = {1: REFER - 1, 2: REFER, TRUNCATION: TRUNCATE, 5: IOCTL_DEV, UNI
 READ = EXECUTE | READ_FILE | READ_DIR
 # Sockets that the sandbox made itself need no right, so none is given: the host's stay shut in every folder.
 WRITE = ~(MAKE_CHAR | MAKE_BLOCK | IOCTL_DEV | RESOLVE_UNIX)
-FILE_RIGHTS = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE
+FILE_RIGHTS = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV
 SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS = 0b11
 
 
@@ -32,6 +32,9 @@ def restrict(profile: ConfinementProfile, read: Iterable[str], write: Iterable[s
     for paths, rights in (read, READ), (write, WRITE):
         for path in paths:
             _allow(ruleset, path, rights & handled)
+    if profile.namespaces:  # the worker has left the host's session, so /dev/tty is never the user's terminal
+        for path in TERMINALS, "/dev/tty":
+            _allow(ruleset, path, (READ_FILE | READ_DIR | WRITE_FILE | TRUNCATE | IOCTL_DEV) & handled)
     syscall("landlock_restrict_self", ruleset, 0)
     os.close(ruleset)
 

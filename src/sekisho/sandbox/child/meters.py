@@ -54,8 +54,8 @@ def resident(pid: int | str) -> int:
     return _kilobytes(_read(f"/proc/{pid}/status"), b"RssAnon|RssShmem|VmSwap")
 
 
-def data_segment() -> int:
-    return _kilobytes(_read("/proc/self/status"), b"VmData")
+def data_segment(pid: int | str = "self") -> int:
+    return _kilobytes(_read(f"/proc/{pid}/status"), b"VmData")
 
 
 def memory_exceeds(family: list[int], limit: int) -> bool:

@@ -7,7 +7,7 @@ import socket
 import struct
 
 from .kernel import bare_fork, syscall, write
-from .plan import SandboxPlan
+from .plan import TERMINALS, SandboxPlan
 
 NEWNS, NEWUTS, NEWIPC, NEWUSER, NEWPID, NEWNET = 0x20000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
 MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC, MS_PRIVATE = 2, 4, 8, 0x1000, 0x4000, 0x40000
@@ -44,6 +44,7 @@ def enter(plan: SandboxPlan) -> None:
     _begin_root()
     for folder in TEMPORARY:
         _mount_tmpfs(ROOT + folder, min(plan.memory, plan.disk))
+    _mount_terminals()
     for kind, path, content in plan.mounts:
         if kind == "folder":
             with contextlib.suppress(FileExistsError):
@@ -68,6 +69,15 @@ def _begin_root() -> None:
     for folder in "/proc", "/dev", *TEMPORARY:
         os.mkdir(ROOT + folder)
     syscall("mount", "proc", ROOT + "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, "subset=pid")
+
+
+def _mount_terminals() -> None:
+    """Pseudo-terminals of its own: none of the host's is among them."""
+    os.mkdir(ROOT + TERMINALS)
+    write(f"{ROOT}/dev/tty", "", os.O_CREAT)
+    with contextlib.suppress(OSError):  # few programs need one, so a host that refuses loses only those
+        syscall("mount", "devpts", ROOT + TERMINALS, "devpts", MS_NOSUID | MS_NOEXEC, "ptmxmode=0666,max=32")
+        _bind("/dev/tty", f"{ROOT}/dev/tty", writable=True)
 
 
 def _mount_tmpfs(target: str, size: int) -> None:

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 DEVICES = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"]
-HOSTS = "/etc/hosts"
+HOSTS, USERS, GROUPS = "/etc/hosts", "/etc/passwd", "/etc/group"
+TERMINALS = "/dev/pts"
 PROXY_PORT = 3128  # on the sandbox's own loopback
 
 # A step in building a root: what to make (folder, file, link, or a read, write or hide mount), where, and its content.
@@ -16,6 +17,7 @@ TRUNCATION, SIGNALS, UNIX_SOCKETS = 3, 6, 9
 KILL = b"x"  # stop every process, then report
 WAKE = b"w"  # a program is running: watch closely
 FREEZE, THAW = b"f", b"t"  # the program is paused, and goes on
+INTERRUPT = b"i"  # pass on a Ctrl-C
 KEEP = b"k"  # a successor uses the scratch folder: leave it
 
 # The portable tier gets those two as lines. Its guest cannot block on anything, so while frozen it naps between looks.

@@ -3,10 +3,12 @@
 import contextlib
 import io
 import os
+import signal
 import sys
 import threading
 from typing import Any
 
+from . import libraries
 from .cell import Notebook, ToolError
 from .channel import Channel
 
@@ -15,19 +17,35 @@ def serve(channel: Channel) -> None:
     _freshen()
     pid = os.getpid()
     turn = threading.Lock()  # held between jobs too, so a thread left running cannot call a tool out of turn
+    main_thread, interruptible = threading.current_thread(), False
+
+    def on_ctrl_c(*_: object) -> None:
+        """Only in a program's own code: between programs, or in a tool call, it would break the channel."""
+        if interruptible:
+            notebook.interrupted = True
+            raise KeyboardInterrupt
 
     def ask(message: dict[str, Any]) -> dict[str, Any]:
+        nonlocal interruptible
         if os.getpid() != pid:
             raise ToolError("Tools cannot be called from a child process.")
         with turn:
-            return channel.ask(message)
+            if threading.current_thread() is not main_thread:
+                return channel.ask(message)
+            before, interruptible = interruptible, False
+            answer = channel.ask(message)
+            interruptible = before
+            return answer
 
     notebook = Notebook(ask)
+    signal.signal(signal.SIGINT, on_ctrl_c)
     outcome: dict[str, Any] = {"type": "ready"}
     while True:
         job = ask(outcome)
         earlier_threads = set(threading.enumerate())
+        interruptible = True
         outcome = notebook.run(job)
+        interruptible = False
         del job
         if os.getpid() != pid:  # the program forked, and its child ran to the end
             os._exit(0)
@@ -55,6 +73,7 @@ def _freshen() -> None:
     for name, descriptor in ("stdout", 1), ("stderr", 2):
         raw = io.FileIO(descriptor, "w", closefd=False)
         setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
+    libraries.adapt_on_import()
     sys.argv = ["<code>"]
     sys.path.insert(0, os.getcwd())
     if hasattr(sys, "set_int_max_str_digits"):

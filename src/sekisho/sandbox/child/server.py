@@ -16,7 +16,7 @@ import sys
 import traceback
 from typing import Any
 
-from . import landlock, namespaces, seccomp, warden
+from . import landlock, libraries, namespaces, seccomp, warden
 from .kernel import PR_SET_CHILD_SUBREAPER, bare_fork, libseccomp, number, prctl
 from .plan import ConfinementProfile
 
@@ -35,6 +35,7 @@ def main(descriptor: str, flavour: str, *user_site: str) -> None:
     abilities = probe()
     if abilities["landlock"]:
         prctl(PR_SET_CHILD_SUBREAPER, 1)
+    libraries.adapt_on_import()
     if flavour == "data":
         preload()
     gc.collect()

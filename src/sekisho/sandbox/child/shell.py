@@ -6,6 +6,7 @@ the current folder pass from one to the next through a file.
 
 import json
 import os
+import signal
 import subprocess
 from typing import Any
 
@@ -31,6 +32,7 @@ WRAPPER = rf"""
 
 def serve(channel: Channel, bash: list[str]) -> None:
     folder = os.path.join(os.environ["HOME"], f".sekisho-{os.urandom(4).hex()}")
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for bash, which would inherit SIG_IGN
     outcome: dict[str, Any] = {"type": "ready"}
     while True:
         job = channel.ask(outcome)

@@ -12,11 +12,14 @@ import time
 
 from . import meters, namespaces, worker
 from .kernel import PR_SET_CHILD_SUBREAPER, prctl, syscall
-from .plan import FREEZE, KEEP, THAW, WAKE, ConfinementProfile, SandboxPlan
+from .plan import FREEZE, INTERRUPT, KEEP, THAW, WAKE, ConfinementProfile, SandboxPlan
 from .scratch import remove
 
 ALERT_MS, IDLE_MS = 20, 1000
 ALERT_FOR = 1.5
+SIGNALS = {FREEZE: signal.SIGSTOP, THAW: signal.SIGCONT, INTERRUPT: signal.SIGINT}
+# How compiled libraries die when they are refused memory.
+CRASHES = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS)
 
 
 def main(profile: ConfinementProfile, leash: socket.socket, control: list[int]) -> None:
@@ -51,15 +54,20 @@ def watch(pid: int, plan: SandboxPlan, disk: meters.DiskMeter, leash: socket.soc
     events = select.poll()
     events.register(leash, select.POLLIN)
     events.register(syscall("pidfd_open", pid, 0), select.POLLIN)
-    inherited = meters.resident("self")
+    inherited, inherited_data = meters.resident("self"), meters.data_segment()
+    allocated, rlimited = 0, not plan.command  # only Python is, and only it has no command
     alert_until, last_cpu = time.monotonic() + ALERT_FOR, 0
     while True:
         ready = dict(events.poll(ALERT_MS if time.monotonic() < alert_until else IDLE_MS))
         if leash.fileno() in ready and not _obey(leash):
             return "released"
         if (code := reap().get(pid)) is not None:
-            return code
+            # The request that failed is not seen. A buffer that doubles fails from about half of the limit on.
+            return "crashed near memory" if code in CRASHES and allocated > plan.memory * 0.4 else code
         family = meters.descendants(plan.processes + 1)
+        # The worker is the first, under its id in the host's /proc. While it is dying, it shows no size.
+        if rlimited and family and (data := meters.data_segment(family[0])):
+            allocated = data - inherited_data
         threads, cpu = meters.activity(family)
         if len(family) > plan.processes or threads > plan.processes * worker.THREADS_PER_PROCESS:
             return "processes"
@@ -80,8 +88,8 @@ def _obey(leash: socket.socket) -> bool:
     except OSError:
         return False
     for word in words:
-        if word in (FREEZE, THAW):
-            _signal_all(signal.SIGSTOP if word == FREEZE else signal.SIGCONT)
+        if word in SIGNALS:
+            _signal_all(SIGNALS[word])
         elif word != WAKE:
             return False
     return bool(words)

@@ -9,7 +9,7 @@ from typing import NoReturn
 from . import landlock, meters, namespaces, python, seccomp, shell
 from .channel import Channel
 from .kernel import PR_SET_PDEATHSIG, drop_capabilities, prctl, write
-from .plan import DEVICES, HOSTS, PROXY_PORT, ConfinementProfile, SandboxPlan
+from .plan import DEVICES, GROUPS, HOSTS, PROXY_PORT, USERS, ConfinementProfile, SandboxPlan
 
 THREADS_PER_PROCESS = 16
 OPEN_FILES = 1024
@@ -55,7 +55,7 @@ def confine(profile: ConfinementProfile, plan: SandboxPlan) -> None:
     limit(profile, plan)
     if profile.namespaces:
         namespaces.enter(plan)
-        readable, writable = ["/proc", HOSTS], namespaces.TEMPORARY
+        readable, writable = ["/proc", HOSTS, USERS, GROUPS], namespaces.TEMPORARY
     else:
         readable, writable = ["/proc/self"], []
     drop_capabilities()
