@@ -21,13 +21,20 @@ from examples.airline import airline_agent
 from examples.airline.database import Database, Flight, PaymentMethod, Reservation, User
 from examples.airline.desk import Desk
 from examples.airline.sample import sample
-from sekisho import Call, Context, Harness, ToolError
+from sekisho import Agent, Call, Context, Harness, ToolError
 from sekisho.testing import ScriptedModel, audit, call
 from sekisho.transcript import ToolResult
 
 NOW = dt.datetime(2024, 5, 15, 15, 0)
 WRITES = {tool.name for tool in Desk(sample()).tools if tool.effect == "write" and not tool.final}
 COVERED = "health"  # The data holds no reason for a cancellation, so each is given one that insurance covers.
+IDS = {  # By parameter, the path of the id in it.
+    "user_id": "user_id",
+    "reservation_id": "reservation_id",
+    "payment_id": "payment_id",
+    "payment_methods": "payment_methods.payment_id",
+    "flights": "flights.flight_number",
+}
 
 
 @dataclass
@@ -72,6 +79,28 @@ def recorded_runs(folder: Path, public: Database) -> tuple[Runs, Runs]:
         runs.refused += bool(refused)
         runs.prevented += bool(prevented)
         runs.by_rule.update({rule for each in refused for rule in each.by})
+    return failed, passing
+
+
+def invented_ids(folder: Path, public: Database) -> tuple[Counter[str], Counter[str]]:
+    """What `Grounded` on every id refuses, with no other rule: in the failed runs, and in the passing ones."""
+    tools = [
+        each.replace(grounded=[IDS[name] for name in each.schema["properties"] if name in IDS])
+        for each in Desk(public).tools
+    ]
+    agent, failed, passing = Agent(ScriptedModel(), tools=tools), Counter[str](), Counter[str]()
+    for run in _read(folder / "gpt-4o-runs.json.gz"):
+        report = audit(agent, record := list(_record(run["traj"])))
+        refused = [each for each in report.refusals if "grounded" in each.by]
+        (passing if run["reward"] == 1 else failed).update(
+            {
+                "calls": report.calls,
+                "refused": len(refused),
+                "of them writes": sum(each.call.name in WRITES for each in refused),
+                "of them had succeeded": sum(not isinstance(record[each.position][1], Exception) for each in refused),
+                "runs with a refusal": int(bool(refused)),
+            }
+        )
     return failed, passing
 
 
@@ -140,6 +169,8 @@ def main() -> None:
     for name, runs in zip(("failed", "passing"), recorded_runs(folder, public), strict=True):
         print(f"{runs.total} {name} runs: a write refused in {runs.refused}, a successful one in {runs.prevented}")
         print("".join(f"  {count:3} {rule}\n" for rule, count in runs.by_rule.most_common()), end="")
+    for name, counts in zip(("failed", "passing"), invented_ids(folder, public), strict=True):
+        print(f"Grounded ids alone, in {name} runs: {', '.join(f'{count} {what}' for what, count in counts.items())}")
     statuses = reference_writes(folder, public)
     print(f"{statuses.total()} reference writes: {statuses['denied']} refused, {statuses['ok']} carried out")
     print(f"  {reference_writes(folder, public, 'other')['denied']} refused if no reason for cancelling were covered")

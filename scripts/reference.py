@@ -68,7 +68,8 @@ def members(cls, base):
 
 def describe(name, thing):
     if not (inspect.isclass(thing) or inspect.isfunction(thing)):
-        return f"{name}: {'Tool' if hasattr(thing, 'as_tool') else 'TypeAlias'}"
+        kind = type(thing).__name__
+        return f"{name}: {kind if kind in ('Tool', 'Mark') else 'TypeAlias'}"
     node = definition(thing)
     if not isinstance(node, ast.ClassDef):
         return ast.unparse(stub(node))

@@ -399,6 +399,7 @@ class Called(Entry, frozen=True):
 
     `labels` are those of its contract. No label comes out of a `quarantined` call. A call that `shares_files` can read
     what other such calls left in a sandbox or a workspace. `handoff` names the agent that takes over if it succeeds.
+    One that `relays` only passes on what the thread holds already.
     """
 
     call: Call
@@ -408,6 +409,7 @@ class Called(Entry, frozen=True):
     quarantined: bool = False
     shares_files: bool = False
     handoff: str = ""
+    relays: bool = False
 
 
 class Suspended(Entry, frozen=True):

@@ -1,6 +1,7 @@
 """Policies that keep tool results from filling the window."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from sekisho.context.view import View, inside
 from sekisho.errors import DefinitionError, ToolError
@@ -34,7 +35,7 @@ class Offload:
         if chars < 200:
             raise DefinitionError("Offload needs chars= of 200 or more.")
         self._chars = chars
-        self.tools = (tool(self.read_result, effect="read", max_result_chars=chars + 200),)
+        self.tools = (replace(tool(self.read_result, effect="read", max_result_chars=chars + 200), _relays=True),)
 
     def __call__(self, view: View, ctx: Context) -> View:
         return view.replace(messages=tuple([self._shown(message) for message in view.messages]))

@@ -55,7 +55,7 @@ def _start(call: GatedCall) -> bool:
 def starting(tool: Tool, call: Call, guards: tuple[str, ...]) -> Called:
     """The entry carries all of the contract that the ledger needs."""
     labels, handoff = tuple(sorted(tool.labels)), getattr(tool._handoff, "name", tool._handoff) or ""
-    return Called(call, tool.effect, guards, labels, tool._quarantined, tool._touches_files, handoff)
+    return Called(call, tool.effect, guards, labels, tool._quarantined, tool._touches_files, handoff, tool._relays)
 
 
 async def _run(call: GatedCall, gate: Gate, *, in_group: bool = False) -> None:

@@ -9,6 +9,7 @@ from sekisho.errors import ToolError
 from sekisho.gate import offer
 from sekisho.gate.call import GatedCall
 from sekisho.gate.context import RuleContext
+from sekisho.gate.grounding import ungrounded
 from sekisho.gate.outcome import Allowed, Held, Invalid, Judgement, Refused, refused_by
 from sekisho.gate.rules import consult, record_labels
 from sekisho.gate.ruling import Ruling
@@ -17,6 +18,7 @@ from sekisho.run.calls import CallState, Question
 from sekisho.run.labels import Labels
 from sekisho.run.state import StateError
 from sekisho.text import clip
+from sekisho.tools.marks import Grounded
 from sekisho.transcript import Call, Verdict
 
 MAX_REWRITES = 8
@@ -33,6 +35,9 @@ async def judge(call: GatedCall) -> Judgement:
         call.take_arguments()
     except ToolError as error:
         return Invalid(str(error))
+    is_new = not (state.called or state.questions)  # Else it has passed, and a person may have changed it since.
+    if is_new and Grounded in call.tool._argument_marks.anywhere and (invented := ungrounded(call)):
+        return Refused(Verdict("deny", invented, ("grounded",)), f"Denied: {invented}")
     if state.edit and (asked_again := _take_edit(call, state.edit)):
         return asked_again
     hooks = call.scope.hooks["before_tool"]

@@ -14,7 +14,7 @@ from sekisho.testing.recording import Exchange, Recording
 from sekisho.tools.contract import Tool
 from sekisho.transcript import Call, Feedback, Finished, Reply, ToolResult, ToolSpec, User, Verdict
 
-_OWN_RULES = {"approval", "before_tool", "contract", "disable_tool", "Flow.before_tool", "state", "view"}
+_OWN_RULES = {"approval", "before_tool", "contract", "disable_tool", "Flow.before_tool", "grounded", "state", "view"}
 
 
 class Wording:

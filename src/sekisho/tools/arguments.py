@@ -15,6 +15,7 @@ from sekisho.errors import DefinitionError, ToolError
 from sekisho.text import clip
 from sekisho.tools.classes import adapter_for
 from sekisho.tools.data import NoDataError, sets_sorted, to_data
+from sekisho.tools.marks import Fields
 from sekisho.tools.recheck import Kept, validator_for_code
 from sekisho.tools.shapes import MASK, NEVER_STORED, TAG, Lost, LostError, MisfitError, is_tagged, within
 from sekisho.tools.stored import shape_of
@@ -26,6 +27,7 @@ _WRONG_CLASS = frozenset({"model_type", "dataclass_type", "dict_type", "model_at
 
 class Arguments(Protocol):
     schema: dict[str, Any]
+    annotation: Any  # The type of them all, as one object.
 
     def validate(self, args: Mapping[str, Any], *, from_json: bool, keep: Collection[str] = ()) -> dict[str, Any]:
         """The arguments as the tool's function takes them. Raises `ToolError`, in words that a model can act on.
@@ -74,6 +76,7 @@ class TypedArguments:
                 _blame(tool, parameter)
             raise
         self._fields = {parameter.name: self._model.model_fields[field] for field, parameter in numbered}
+        self.annotation: Any = Fields({parameter.name: parameter.annotation for parameter in parameters})
         self._shapes = {parameter.name: shape_of(parameter.annotation) for parameter in parameters}
 
     def validate(self, args: Mapping[str, Any], *, from_json: bool, keep: Collection[str] = ()) -> dict[str, Any]:
@@ -147,6 +150,8 @@ class TypedArguments:
 
 class SchemaArguments:
     """Arguments described by a JSON Schema."""
+
+    annotation: Any = Any
 
     def __init__(self, tool: str, schema: Mapping[str, Any]) -> None:
         import jsonschema_rs

@@ -10,6 +10,7 @@ from typing import Any, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
 from sekisho.errors import DefinitionError
 from sekisho.tools.arguments import Arguments, SchemaArguments, TypedArguments
+from sekisho.tools.marks import EVERY, Grounded, Marks, by_path
 from sekisho.tools.signature import Callback, read_callback, read_function
 from sekisho.transcript import Effect, File, Label, ToolSpec
 
@@ -33,6 +34,7 @@ class Terms(TypedDict, total=False):
     untrusted: bool
     private: bool
     sends: bool
+    grounded: Sequence[str]
     language: str | None
     inner: "Sequence[Tool]"
     describe_inner: "Callable[[Sequence[Tool]], str] | None"
@@ -57,6 +59,7 @@ class Tool:
         untrusted: Its result may hold text written by an outsider.
         private: Its result must not get out.
         sends: It can carry data out.
+        grounded: The paths of arguments to mark as `Grounded`, such as "order_id" or "legs.flight".
         language: Its one argument is source code in this language.
         inner: Tools that model-written code can call through this one.
         describe_inner: Tells the model of those among `inner` that are not hidden.
@@ -80,6 +83,7 @@ class Tool:
     untrusted: bool = False
     private: bool = False
     sends: bool = False
+    grounded: Sequence[str] = ()
     language: str | None = None
     inner: "Sequence[Tool]" = ()
     describe_inner: "Callable[[Sequence[Tool]], str] | None" = None
@@ -91,6 +95,7 @@ class Tool:
     _handoff: Any = None  # The configuration, or just the name, of the agent that it hands over to.
     _shares_files: bool = False  # It can read what other such tools wrote. Tools that run code always can.
     _remark: str = ""  # The runtime's own line in the description. See `ToolSpec`.
+    _relays: bool = False  # It only passes on what the thread holds already, so it is the source of nothing.
 
     def __post_init__(self) -> None:
         checks = {
@@ -108,6 +113,18 @@ class Tool:
                 raise DefinitionError(f"Tool {self.name}: {problem}.")
         required = [self.requires] if isinstance(self.requires, str | Tool) else self.requires
         object.__setattr__(self, "requires", tuple(each if isinstance(each, str) else each.name for each in required))
+        self._take_paths("grounded", self.schema.get("properties"))
+
+    def _take_paths(self, term: str, names: Collection[str] | None = None) -> None:
+        """A path that leads nowhere would leave its part unmarked in silence."""
+        given = getattr(self, term)
+        paths = (given,) if isinstance(given, str) else tuple(given) if isinstance(given, Collection) else (given,)
+        for path in paths:
+            if not (isinstance(path, str) and all(path.split("."))):
+                raise DefinitionError(f'Tool {self.name}: {term}= takes paths such as ["items.id"], not {path!r}.')
+            if names is not None and path.split(".")[0] not in (*names, EVERY):
+                raise DefinitionError(f"Tool {self.name}: {term}= names {path}. Choose from: {', '.join(names)}.")
+        object.__setattr__(self, term, paths)
 
     @classmethod
     def from_schema(
@@ -148,6 +165,10 @@ class Tool:
     def labels(self) -> frozenset[Label]:
         marks: dict[Label, bool] = {"untrusted": self.untrusted, "private": self.private}
         return frozenset(label for label, marked in marks.items() if marked)
+
+    @cached_property
+    def _argument_marks(self) -> Marks:
+        return Marks([self.arguments.annotation, *by_path(self.grounded, Grounded)])
 
     @cached_property
     def _touches_files(self) -> bool:
