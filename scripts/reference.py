@@ -10,7 +10,7 @@ import textwrap
 import typing
 from pathlib import Path
 
-PACKAGES = "context distributed harness journal mcp models otel sandbox testing toolkit transcript"
+PACKAGES = "cli.page context distributed harness journal mcp models otel sandbox serve testing toolkit transcript"
 SPECIAL = {"__init__", "__enter__", "__aenter__", "__iter__", "__bool__"}
 KEYWORDS = {
     "sekisho": "tools.contract:Terms agent:RunOptions",

@@ -26,6 +26,7 @@ COMMANDS = {
     "replay": "check a recorded run against today's code",
     "lint": "check the contracts of an agent's tools",
     "doctor": "check what works on this machine",
+    "serve": "serve an agent over HTTP, with a page for chat and approvals",
     "worker": "carry out runs from a Temporal task queue",
 }
 

@@ -28,6 +28,7 @@ EXTRAS = {
     "portable": ("eryx", "a Python sandbox without Landlock, on Python 3.12 or later"),
     "postgres": ("psycopg", "a journal in PostgreSQL"),
     "temporal": ("temporalio", "workers on Temporal"),
+    "serve": ("starlette", "serving over HTTP"),
     "otel": ("opentelemetry", "traces"),
     "mcp": ("mcp", "tools from MCP servers"),
     "azure": ("azure", "signing in to Azure"),

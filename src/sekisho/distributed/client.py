@@ -19,6 +19,7 @@ from sekisho.run import lifecycle
 from sekisho.run.lifecycle import OVER
 from sekisho.run.scope import AgentScope
 from sekisho.run.start import NewRun
+from sekisho.run.waiting import were_left_open
 from sekisho.transcript import Entry, File, Message
 
 T = TypeVar("T")
@@ -156,7 +157,7 @@ class Client:
 
     async def _answer(self, run_id: str, choose: Callable[[AgentScope], Answers], given: Answers | None = None) -> str:
         def record(scope: AgentScope) -> AgentScope:
-            if lifecycle.is_cancelled_by_client(scope):
+            if lifecycle.is_cancelled_by_client(scope) and not were_left_open(scope.ledger, given or ()):
                 raise SekishoError(f"Run {scope.run.id} was cancelled. Resume it first, if it is to go on.")
             return lifecycle.resume(scope, choose(scope))
 

@@ -29,7 +29,7 @@ from sekisho.run.results import abandon
 from sekisho.run.run import Halted, Listener, Run, pending_of
 from sekisho.run.scope import AgentScope
 from sekisho.run.start import NewRun, begin
-from sekisho.run.waiting import ANSWERED, run_to_answer_in
+from sekisho.run.waiting import ANSWERED, run_to_answer_in, were_left_open
 from sekisho.text import valid_text
 from sekisho.transcript import (
     Decision,
@@ -232,6 +232,10 @@ def resume(scope: AgentScope, answers: Answers | None = None) -> AgentScope:
     answered = {decision.question for decision in decisions}
     decisions += questions.expiries(each for each in ledger.open_questions() if each.id not in answered)
     _check_tools(scope, decisions)
+    if were_left_open(ledger, answered) and is_cancelled_by_client(scope):  # They are no reason to revive this run.
+        abandon(scope.run, ledger.open.values(), reason := "A client cancelled it, and the thread went on.")
+        scope.add(Finished("terminated", reason, cause="new_prompt"))
+        was_over = True
     if not was_over:
         scope.account.check_prices(scope.first_config.models())
         scope.add(Resumed())

@@ -8,6 +8,7 @@ passes the gate like any other.
 import hashlib
 from collections.abc import Collection, Sequence
 
+from sekisho.run.ledger import Ledger
 from sekisho.run.scope import AgentScope
 from sekisho.transcript import Entry, Reply, ToolResult, Verdict, begins_run
 
@@ -23,6 +24,12 @@ def repeat_answered(scope: AgentScope) -> Reply | None:
     # The new ids are the same in a replay.
     calls = tuple(call.replace(id=hashlib.sha256(call.id.encode()).hexdigest()[:9]) for call in due)
     return scope.add(Reply(calls=calls, repeats=tuple(call.id for call in due)))
+
+
+def were_left_open(ledger: Ledger, keys: Collection[str]) -> bool:
+    """Whether these are all questions that the conversation has gone on without."""
+    left_open = {question.id for each in ledger.waiting.values() for question in each.state.questions}
+    return bool(keys) and left_open.issuperset(keys)
 
 
 def run_to_answer_in(entries: Sequence[Entry], questions: Collection[str]) -> str | None:

@@ -1,0 +1,1 @@
+"""What it costs to serve an agent."""

@@ -1,0 +1,146 @@
+"""HTTP as this service speaks it: JSON bodies, refusals and streams of server-sent events."""
+
+import asyncio
+import base64
+import contextlib
+from collections.abc import AsyncGenerator, Mapping
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from sekisho.transcript import File
+
+T = TypeVar("T")
+
+KEEP_ALIVE_SECONDS = 15  # Proxies close a connection that stays silent.
+HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
+
+
+class Refusal(Exception):
+    """An answer other than success. Its message is written for the client, so it names nothing internal."""
+
+    def __init__(self, status: int, code: str, message: str, *, retry_after: int | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.retry_after = status, code, retry_after
+
+    def response(self) -> Response:
+        headers = {"retry-after": str(self.retry_after)} if self.retry_after else {}
+        if self.status == 401:
+            headers["www-authenticate"] = "Bearer"
+        return json_response({"error": {"code": self.code, "message": str(self)}}, self.status, headers)
+
+
+def invalid(message: str) -> Refusal:
+    return Refusal(400, "invalid", message)
+
+
+def not_found(what: str) -> Refusal:
+    """The same for what does not exist and for what is someone else's."""
+    return Refusal(404, "not_found", f"There is no such {what}.")
+
+
+def json_response(value: Any, status: int = 200, headers: Mapping[str, str] = {}) -> Response:
+    return Response(msgspec.json.encode(value), status, {**HEADERS, **headers}, "application/json")
+
+
+def check_not_forged(request: Request) -> None:
+    """Another site can make a browser send cookies, but neither of these headers, unless CORS allows it."""
+    is_json = request.headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json"
+    has_token = request.headers.get("authorization", "").lower().startswith("bearer ")
+    if request.method == "POST" and not (is_json or has_token):
+        raise Refusal(415, "not_json", "Send the header Content-Type: application/json.")
+
+
+async def read_json(request: Request, shape: type[T], max_bytes: int) -> T:
+    too_large = Refusal(413, "too_large", f"The limit is {max_bytes:,} bytes for a request. Send less.")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > max_bytes:
+            raise too_large
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise invalid(f"The request's JSON cannot be used: {error}") from None
+    except RecursionError:
+        raise invalid("The request's JSON is nested too deeply.") from None
+
+
+def converted(value: Any, shape: type[T]) -> T:
+    """A part of a request whose shape depends on another part."""
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        raise invalid(f"The request's JSON cannot be used: {error}") from None
+
+
+def image(url: str, number: int) -> File:
+    """The server fetches no address that a client names, so an image must come inside the request."""
+    header, _, data = url.partition(";base64,")
+    media_type = header.removeprefix("data:")
+    if media_type in IMAGE_TYPES:
+        with contextlib.suppress(ValueError):
+            return File(f"image-{number}.{media_type.removeprefix('image/')}", base64.b64decode(data, validate=True))
+    raise invalid("An attachment must be a PNG, JPEG, GIF or WebP image, in base64 inside the request.")
+
+
+def data(value: Any) -> bytes:
+    """One event. Text is sent as it is, for markers such as [DONE]."""
+    return b"data: %b\n\n" % (value.encode() if isinstance(value, str) else msgspec.json.encode(value))
+
+
+class EventStream(Response):
+    """Sends chunks as they come, and those that are ready together in one write. A reader can leave at any time."""
+
+    def __init__(self, chunks: AsyncGenerator[bytes, None], headers: Mapping[str, str] = {}) -> None:
+        self.status_code, self.media_type = 200, "text/event-stream"
+        self.init_headers({**HEADERS, "x-accel-buffering": "no", **headers})
+        self._chunks = chunks
+        self._unsent: list[bytes] = []
+        self._news = asyncio.Event()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        reading, leaving = asyncio.create_task(self._read()), asyncio.create_task(_disconnection(receive))
+        tasks = (reading, leaving, asyncio.create_task(self._keep_alive()))
+        for task in (reading, leaving):
+            task.add_done_callback(lambda _: self._news.set())
+        try:
+            while await self._news.wait() and not leaving.done():
+                self._news.clear()
+                body, has_more = b"".join(self._unsent), not reading.done()
+                self._unsent.clear()
+                await send({"type": "http.response.body", "body": body, "more_body": has_more})
+                if not has_more:
+                    return reading.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _read(self) -> None:
+        async with contextlib.aclosing(self._chunks):
+            async for chunk in self._chunks:
+                self._add(chunk)
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            self._add(b": \n\n")
+
+    def _add(self, chunk: bytes) -> None:
+        if chunk:
+            self._unsent.append(chunk)
+            self._news.set()
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
