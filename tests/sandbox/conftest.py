@@ -8,12 +8,16 @@ from pathlib import Path
 import pytest
 
 from sekisho.sandbox import AzureSessions, JavaScript, Judge0, Python, Shell
+from tests.sandbox import image
 
 ENGINES = {
     "python": functools.partial(Python, tier="native"),
     "portable": functools.partial(Python, tier="portable"),
     "javascript": JavaScript,
     "shell": Shell,
+    "container": functools.partial(Python, image=image.NAME),
+    "container-javascript": functools.partial(JavaScript, image=image.NAME),
+    "container-shell": functools.partial(Shell, tier="container", image=image.NAME),
 }
 # Interpreters of other releases, for `python=`. CI names the oldest and the newest.
 OTHER_PYTHONS = list(filter(None, os.environ.get("SEKISHO_OTHER_PYTHONS", "").split(os.pathsep)))
@@ -21,6 +25,8 @@ OTHER_PYTHONS = list(filter(None, os.environ.get("SEKISHO_OTHER_PYTHONS", "").sp
 
 def local(kind, **options):
     """A local engine, or a skip that says why this host has none."""
+    if kind.startswith("container"):
+        os.environ["SEKISHO_CONTAINER_CLIENT"] = image.client() or pytest.skip("This needs podman, runc and root.")
     engine = ENGINES[kind](**options)
     if not (confinement := engine.guards()[0]).in_force:
         pytest.skip(f"{confinement.detail} {confinement.remedy}")

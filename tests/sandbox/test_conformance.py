@@ -10,8 +10,9 @@ from sekisho import Agent, File
 from sekisho.sandbox import SandboxError
 from sekisho.testing import ScriptedModel, call
 from tests.checks import results
+from tests.sandbox.conftest import ENGINES
 
-pytestmark = pytest.mark.parametrize("kind", ["python", "portable", "javascript", "shell", "judge0", "azure"])
+pytestmark = pytest.mark.parametrize("kind", [*ENGINES, "judge0", "azure"])
 
 AWKWARD = "日本語 'a' \"b\" \\n $(echo no) `x` ${y}\n\u2028🙂"
 BYTES = bytes(range(256)) + b"\r\n\xef\xbb\xbf"
@@ -20,7 +21,8 @@ BYTES = bytes(range(256)) + b"\r\n\xef\xbb\xbf"
 @pytest.fixture
 def say(kind):
     """Picks the engine's language from a program written three ways."""
-    return lambda python, javascript, shell: {"javascript": javascript, "shell": shell}.get(kind, python)
+    language = kind.removeprefix("container-")
+    return lambda python, javascript, shell: {"javascript": javascript, "shell": shell}.get(language, python)
 
 
 def test_the_streams_are_kept_apart(make, say):
@@ -36,7 +38,7 @@ def test_the_streams_are_kept_apart(make, say):
 
 def test_the_value_is_the_last_expression(make, say, kind):
     done = make().execute(say("print(1)\n{'a': [1.5, None]}", "console.log(1);\n({a: [1.5, null]})", "echo 1"))
-    assert (done.stdout, done.value) == ("1\n", None if kind == "shell" else {"a": [1.5, None]})
+    assert (done.stdout, done.value) == ("1\n", None if kind.endswith("shell") else {"a": [1.5, None]})
 
 
 def test_inputs_are_data_and_never_code(make, say):

@@ -39,7 +39,7 @@ def test_a_child_does_not_delete_a_remote_session(azure_server):
     succeeds(program, azure_server.url, azure_server.TOKEN)
 
 
-@pytest.mark.parametrize("kind", ["python", "portable", "javascript", "shell"])
+@pytest.mark.parametrize("kind", ["python", "portable", "javascript", "shell", "container"])
 def test_a_sandbox_ends_with_a_killed_host_whose_child_lives(kind, tmp_path, monkeypatch):
     local(kind)
     monkeypatch.setenv("TMPDIR", str(tmp_path))

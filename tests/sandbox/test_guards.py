@@ -11,18 +11,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sekisho.sandbox import JavaScript, Python, SandboxError, Shell
+from tests.sandbox import image
 from tests.sandbox.conftest import eventually, guard, local, needs_namespaces, working_in
 
 SECRET = "canary-7f3a9c"
 NATIVE = ["full", "abi1", "bare", "bare-abi1", "bare-abi5"]
 
 
-@pytest.fixture(params=[*NATIVE, "portable"])
+@pytest.fixture(params=[*NATIVE, "portable", "container"])
 def tier(request, monkeypatch):
     """A bare tier is without namespaces, and abiN has Landlock's ABI lowered to N."""
     if request.param.startswith("bare"):
         monkeypatch.setenv("SEKISHO_NAMESPACES", "0")
-    elif request.param != "portable":
+    elif request.param in NATIVE:
         needs_namespaces(local("python"))
     if "abi" in request.param:
         monkeypatch.setenv("SEKISHO_LANDLOCK_ABI", request.param[-1])
@@ -30,11 +31,17 @@ def tier(request, monkeypatch):
 
 
 native = pytest.mark.parametrize("tier", NATIVE, indirect=True)
+with_processes = pytest.mark.parametrize("tier", [*NATIVE, "container"], indirect=True)
+
+
+def on(tier, language):
+    """The kind of engine for the shell or JavaScript on a tier."""
+    return f"container-{language}" if tier == "container" else language
 
 
 @pytest.fixture
 def python(tier):
-    return lambda **options: local("portable" if tier == "portable" else "python", **options)
+    return lambda **options: local("python" if tier in NATIVE else tier, **options)
 
 
 @pytest.fixture
@@ -183,7 +190,7 @@ def test_the_hosts_unix_sockets_are_out_of_reach(python, network):
             assert_silent(server)
 
 
-@native
+@with_processes
 def test_a_host_process_cannot_be_signalled_or_tuned(python):
     programs = [
         "os.kill(pid, 9)",
@@ -202,7 +209,7 @@ def test_a_host_process_cannot_be_signalled_or_tuned(python):
     assert process.returncode == 0
 
 
-@native
+@with_processes
 def test_it_holds_no_privilege_and_no_stray_descriptor(python):
     status = "dict(line.split(':\\t', 1) for line in open('/proc/self/status').read().splitlines() if ':\\t' in line)"
     programs = [status, "len(os.listdir('/proc/self/fd'))", "import resource; resource.setrlimit(2, (-1, -1))"]
@@ -237,38 +244,38 @@ def test_the_disk_cannot_be_filled(python):
     assert "more than 5 MB" in done.error
 
 
-@native
-def test_memory_is_capped_when_it_is_shared_or_spread_over_processes(python):
+@with_processes
+def test_memory_is_capped_when_it_is_shared_or_spread_over_processes(python, tier):
     shared = "import mmap, time; m = mmap.mmap(-1, 300 << 20); m[::4096] = b'x' * (300 << 8); time.sleep(60)"
     assert python(memory_mb=50).execute(shared).status == "memory"
     spread = "for n in 1 2 3 4; do head -c 30M /dev/zero | tail | sleep 60 & done; wait"
-    assert local("shell", memory_mb=60).execute(spread).status == "memory"
+    assert local(on(tier, "shell"), memory_mb=60).execute(spread).status == "memory"
 
 
-@native
+@with_processes
 def test_many_children_are_stopped_and_none_survives(tier, workspace):
-    engine = local("shell", processes=10, workspace=workspace)
+    engine = local(on(tier, "shell"), processes=10, workspace=workspace)
     done = engine.execute("echo 1; for n in $(seq 40); do setsid sleep 60 & done; wait")
     assert (done.status, done.stdout) == ("error", "1\n")
     assert "more than 10 processes" in done.error
     assert engine.execute("(setsid sleep 60 &); (nohup sleep 60 &)").status == "ok"
     assert not working_in(workspace)
-    assert guard(engine, "processes").in_force == (os.getuid() != 0)
+    assert guard(engine, "processes").in_force == (os.getuid() != 0 or tier == "container")
 
 
-@native
+@with_processes
 def test_the_shell_is_confined_and_runs_real_programs(tier, canary, listener, monkeypatch):
     monkeypatch.setenv("CANARY_API_KEY", SECRET)
     before, inputs = state(canary), {"path": str(canary), "port": listener.getsockname()[1]}
     code = 'env; cat "$path"; chmod 777 "$path"; touch "$path"; rm "$path"; echo x > /dev/tcp/127.0.0.1/$port'
-    assert SECRET not in repr(local("shell").execute(code, inputs))
+    assert SECRET not in repr(local(on(tier, "shell")).execute(code, inputs))
     assert state(canary) == before
     assert_silent(listener)
     git = "git init -q; echo x > a; cp a b; git add .; git -c user.name=n -c user.email=e commit -qm m; git ls-files"
-    assert local("shell").execute(f"set -e; {git}").stdout == "a\nb\n"
+    assert local(on(tier, "shell")).execute(f"set -e; {git}").stdout == "a\nb\n"
 
 
-@native
+@with_processes
 def test_javascript_is_confined(tier, canary, listener, monkeypatch):
     monkeypatch.setenv("CANARY_API_KEY", SECRET)
     (data := canary.with_suffix(".json")).write_text(f'"{SECRET}"')
@@ -279,7 +286,7 @@ def test_javascript_is_confined(tier, canary, listener, monkeypatch):
         "await fetch(`http://127.0.0.1:${port}`)",
         "new Deno.Command('cat', {args: [path]}).outputSync()",
     ]
-    with local("javascript").session() as session:
+    with local(on(tier, "javascript")).session() as session:
         inputs = {"path": str(canary), "data": str(data), "port": listener.getsockname()[1]}
         assert session.execute("Deno.env.has('CANARY_API_KEY')", inputs).value is False
         assert [session.execute(code).status for code in programs] == ["error"] * len(programs)
@@ -289,10 +296,10 @@ def test_javascript_is_confined(tier, canary, listener, monkeypatch):
 
 def test_no_child_outlives_its_host(python, workspace, scratch, tier):
     python()
-    chosen = "portable" if tier == "portable" else "native"
+    chosen = "native" if tier in NATIVE else tier
     program = "open('started', 'w')\nwhile True: pass"
     code = f"from sekisho.sandbox import *; Python(workspace={str(workspace)!r}, tier={chosen!r}).execute({program!r})"
-    environment = os.environ | {"TMPDIR": str(scratch)}
+    environment = os.environ | {"TMPDIR": str(scratch), "SEKISHO_IMAGE": image.NAME}
     with subprocess.Popen([sys.executable, "-c", code], env=environment) as host:
         eventually((workspace / "started").exists)
         assert os.listdir(scratch)

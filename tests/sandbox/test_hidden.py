@@ -21,7 +21,7 @@ def project(workspace):
     return workspace
 
 
-@pytest.fixture(params=["python"])
+@pytest.fixture(params=["python", "container"])
 def python(request):
     return lambda **options: needs_namespaces(local(request.param, **options))
 

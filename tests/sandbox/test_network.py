@@ -51,7 +51,7 @@ def other(site):
         yield server
 
 
-@pytest.fixture(params=["python"])
+@pytest.fixture(params=["python", "container"])
 def python(request):
     needs_namespaces(local(request.param))
     return lambda **options: local(request.param, **options)

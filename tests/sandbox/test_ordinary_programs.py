@@ -175,6 +175,7 @@ WAITS = "import time; x = 7; print('so far'); open('started', 'w')\nwhile True: 
     [
         ("python", WAITS, "print(x)"),
         ("shell", "x=7; echo so far; python -c \"import time; open('started', 'w'); time.sleep(99)\" 2>&-", "echo $x"),
+        ("container", WAITS, "print(x)"),
     ],
 )
 def test_ctrl_c_keeps_variables_and_what_was_printed(workspace, kind, first, second, request):

@@ -17,7 +17,7 @@ from sekisho.transcript import ToolResult
 from tests.checks import results
 from tests.sandbox.conftest import eventually, local, needs_namespaces, working_in
 
-with_tools = pytest.mark.parametrize("kind", ["python", "portable", "javascript"])
+with_tools = pytest.mark.parametrize("kind", ["python", "portable", "javascript", "container"])
 
 PAY_ALL = "while due: pay(due.pop())", "while (due.length) pay(due.pop())"
 

@@ -14,7 +14,7 @@ from sekisho.testing import ScriptedModel, call
 from tests.checks import ran, results
 from tests.sandbox.conftest import eventually, local, working_in
 
-with_tools = pytest.mark.parametrize("kind", ["python", "portable", "javascript"])
+with_tools = pytest.mark.parametrize("kind", ["python", "portable", "javascript", "container"])
 
 
 def run(engine, *programs, thread=None, files=(), **options):

@@ -1,11 +1,12 @@
 """Which protections hold, told as they are: a guard that is weakened is not in force."""
 
 import os
+import sys
 
 from sekisho.sandbox.child.plan import SIGNALS, ConfinementProfile
 from sekisho.sandbox.forkserver import HostAbilities
 from sekisho.sandbox.policy import SandboxPolicy
-from sekisho.sandbox.records import Guard
+from sekisho.sandbox.records import Guard, Obstacle
 
 ALLOW_NAMESPACES = (
     "Allow unprivileged user namespaces. On Ubuntu, give this Python an AppArmor profile with the rule 'userns,'; "
@@ -17,14 +18,12 @@ def refused(reason: str, remedy: str) -> list[Guard]:
     return [Guard("confinement", False, f"Nothing will run: {reason}.", remedy)]
 
 
-def unenforceable(policy: SandboxPolicy, why: str) -> tuple[str, str] | None:
+def unenforceable(policy: SandboxPolicy, why: str) -> Obstacle | None:
     """The obstacle, if the policy asks for something that only namespaces can enforce."""
-    if policy.hidden or policy.hosts:
-        return (
-            f"{'hidden=' if policy.hidden else 'network=[...]'} cannot be enforced without namespaces ({why})",
-            ALLOW_NAMESPACES,
-        )
-    return None
+    if not (policy.hidden or policy.hosts):
+        return None
+    reason = f"{'hidden=' if policy.hidden else 'network=[...]'} cannot be enforced without namespaces ({why})"
+    return Obstacle(reason, f"Pass tier='container'. Or, for the native tier: {ALLOW_NAMESPACES}")
 
 
 def native(language: str, policy: SandboxPolicy, profile: ConfinementProfile, host: HostAbilities) -> list[Guard]:
@@ -57,6 +56,32 @@ def portable(policy: SandboxPolicy) -> list[Guard]:
         _output(policy),
         *_read_only(policy, False, "Use the native tier, on Linux with user namespaces."),
     ]
+
+
+def container(policy: SandboxPolicy, client: str, image: str) -> list[Guard]:
+    capped = "checked every 20 ms, with a higher cap by the kernel where the engine can set one"
+    return [
+        Guard("confinement", True, f"Container tier: {image} under {client}, read-only, with no capabilities."),
+        Guard("namespaces", True, "It sees only its own processes, its image and the paths that it was given."),
+        *_grants(policy, "its image"),
+        _network(policy, "It has only a loopback of its own."),
+        _unix_sockets(policy),
+        Guard("signals", True, "It can signal only its own processes."),
+        _time(policy),
+        Guard("memory", True, f"{policy.memory >> 20} MB for all processes, {capped}."),
+        Guard("processes", True, f"{policy.processes}, {capped}."),
+        Guard("disk", True, f"{policy.disk >> 20} MB: an rlimit on each file, and their total checked every 20 ms."),
+        _output(policy),
+        # Elsewhere, a shared folder ignores case, so .GIT may lead past the mounts on .git.
+        *_read_only(policy, sys.platform == "linux", "Run Sekisho under Linux, in a VM or in WSL 2."),
+    ]
+
+
+def _unix_sockets(policy: SandboxPolicy) -> Guard:
+    if policy.read or policy.writable or policy.network:
+        detail = "It can connect to one that lies in a granted folder and, with network=True, to abstract ones."
+        return Guard("unix sockets", False, detail, "Grant no folder that holds one, or name the socket in hidden=.")
+    return Guard("unix sockets", True, "None of the host's is in view.")
 
 
 def _namespaces(profile: ConfinementProfile, host: HostAbilities) -> Guard:

@@ -1,9 +1,9 @@
-"""The file system that a native sandbox sees. It is worked out here, because after a fork every step costs more."""
+"""The file system that a sandbox sees. It is worked out here, because after a fork every step costs more."""
 
 import functools
 import glob
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from sekisho.sandbox import environment, forkserver
@@ -30,20 +30,46 @@ STREAMS = {
 }
 
 
-class RootLayout:
-    """`read` and `write` are real paths, none beneath another."""
+class Grants:
+    """Real paths, as `name` spells them for the sandbox. In each list, none is beneath another."""
+
+    def __init__(
+        self,
+        policy: SandboxPolicy,
+        own: list[Path],
+        software: Iterable[str],
+        pinned: list[Path],
+        name: Callable[[Path | str], str] = str,
+    ) -> None:
+        self.write = _outermost(map(name, (*own, *policy.writable)))
+        readable = _outermost([*software, *map(name, policy.read)])
+        self.read = [path for path in readable if not _within(path, self.write)]
+        # The host runs its interpreters unconfined, so a program must not change them.
+        protected = [*map(name, (*policy.read_only, *pinned)), *map(name, interpreter().values())]
+        self.read_only = _outermost(path for path in protected if _within(path, self.write))
+        self.hidden = _outermost(map(name, policy.hidden))
+
+    def protections(self) -> list[Step]:
+        """The mounts that go on top of the grants, in order."""
+        protected = self.read_only + self.hidden
+        # A mount point cannot be renamed or removed, so a protected path cannot be swapped by moving its parent.
+        parents = {each for path in protected for each in _parents(path) if _within(each, self.write)}
+        return [
+            *(("write", path, "") for path in sorted(parents - {*self.write}) if not _within(path, protected)),
+            *(("read", path, "") for path in self.read_only if not _within(path, self.hidden)),
+            *(("hide", path, "") for path in self.hidden),
+        ]
+
+
+class RootLayout(Grants):
+    """The grants, and the host's software beside them."""
 
     def __init__(self, policy: SandboxPolicy, programs: list[str], own: list[Path], pinned: list[Path]) -> None:
         for_network = f"{RESOLVER} {CERTIFICATES}" if policy.network else CERTIFICATES if policy.hosts else ""
         names = software(for_network) | _resolved([*programs, *map(str, policy.read + policy.aliases)])
         names |= _pythons(policy.pythons)
-        self.write = _outermost(map(str, (*own, *policy.writable)))
-        self.read = [path for path in _outermost(names.values()) if not _within(path, self.write)]
+        super().__init__(policy, own, names.values(), pinned)
         self._links = STREAMS | {name: real for name, real in names.items() if name != real}
-        # The host runs its interpreters unconfined, so a program must not change them.
-        protected = [*map(str, (*policy.read_only, *pinned)), *interpreter().values()]
-        self.read_only = _outermost(path for path in protected if _within(path, self.write))
-        self.hidden = _outermost(map(str, policy.hidden))
 
     def steps(self, home: Path) -> list[Step]:
         """How to build it in an empty root. All is created before anything of the host's is mounted there."""
@@ -59,19 +85,8 @@ class RootLayout:
             ("file", GROUPS, f"{USER}:x:{os.getgid()}:\nnogroup:x:65534:\n"),
             *(("link", name, self._links[name]) for name in links),
             *(("write" if path in self.write else "read", path, "") for path in mounts),
-            *protections(self.write, self.read_only, self.hidden),
+            *self.protections(),
         ]
-
-
-def protections(write: list[str], read_only: list[str], hidden: list[str]) -> list[Step]:
-    """The mounts that go on top of the grants, in order."""
-    # A mount point cannot be renamed or removed, so a protected path cannot be swapped by moving its parent.
-    parents = {each for path in read_only + hidden for each in _parents(path) if _within(each, write)}
-    return [
-        *(("write", path, "") for path in sorted(parents - {*write}) if not _within(path, read_only + hidden)),
-        *(("read", path, "") for path in read_only if not _within(path, hidden)),
-        *(("hide", path, "") for path in hidden),
-    ]
 
 
 @functools.cache

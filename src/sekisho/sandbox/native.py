@@ -28,6 +28,11 @@ from sekisho.sandbox.records import OutputBuffer
 from sekisho.sandbox.repositories import Repositories
 
 CHUNK, WAKE_EVERY = 1 << 16, 0.5
+LANGUAGE_ENV = {
+    "python": forkserver.PYTHON_ENV,
+    "javascript": {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1", "DENO_NO_PACKAGE_JSON": "1"},
+    "bash": {"TERM": "dumb", "GIT_CONFIG_NOSYSTEM": "1"},
+}
 
 
 def profile(language: str, policy: SandboxPolicy, host: forkserver.HostAbilities) -> ConfinementProfile:
@@ -74,12 +79,7 @@ def _environment(language: str, policy: SandboxPolicy, home: Path, root: Path) -
     path = [*chosen, *reachable, scripts, "/usr/local/bin", "/usr/bin", "/bin"]
     base = {"PATH": ":".join(dict.fromkeys(path)), "HOME": str(home), "TMPDIR": str(home), "LANG": "C.UTF-8"}
     base["USER"] = base["LOGNAME"] = USER
-    extra = {
-        "python": forkserver.PYTHON_ENV,
-        "javascript": {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1", "DENO_NO_PACKAGE_JSON": "1"},
-        "bash": {"TERM": "dumb", "GIT_CONFIG_NOSYSTEM": "1"},
-    }
-    return base | extra[language] | proxy.environment(policy.hosts) | policy.env | {"PWD": str(root)}
+    return base | LANGUAGE_ENV[language] | proxy.environment(policy.hosts) | policy.env | {"PWD": str(root)}
 
 
 class NativeInterpreter:

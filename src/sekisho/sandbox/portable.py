@@ -20,18 +20,18 @@ from sekisho.sandbox import environment, forkserver
 from sekisho.sandbox.child.plan import EXITS, FREEZE, NAP_SECONDS, THAW, SandboxPlan
 from sekisho.sandbox.interpreter import MAX_MESSAGE, InterpreterEnded
 from sekisho.sandbox.policy import SandboxPolicy, within
-from sekisho.sandbox.records import OutputBuffer, SandboxError
+from sekisho.sandbox.records import Obstacle, OutputBuffer, SandboxError
 
 CHUNK = 1 << 16
 
 
-def obstacle() -> tuple[str, str] | None:
+def obstacle() -> Obstacle | None:
     if importlib.util.find_spec("eryx"):
         return None
     install = "run, in your clone of Sekisho: pip install '.[portable]'"
     if sys.version_info < (3, 12):
-        return "the portable tier needs Python 3.12 or later", f"Switch to such a Python, then {install}"
-    return "the portable tier is not installed", f"To get it, {install}"
+        return Obstacle("the portable tier needs Python 3.12 or later", f"Switch to such a Python, then {install}")
+    return Obstacle("the portable tier is not installed", f"To get it, {install}")
 
 
 def plan(policy: SandboxPolicy, scratch: Path, root: Path) -> SandboxPlan:

@@ -1,7 +1,7 @@
 """What an engine hands back."""
 
 import json
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from sekisho.errors import SekishoError
 from sekisho.tools import Content
@@ -59,6 +59,13 @@ class Guard(Record, frozen=True):
     in_force: bool
     detail: str
     remedy: str = ""
+
+
+class Obstacle(NamedTuple):
+    """Why nothing can be run, as a clause, and what to do about it."""
+
+    reason: str
+    remedy: str
 
 
 class OutputBuffer:

@@ -53,7 +53,8 @@ def watch(pid: int, plan: SandboxPlan, disk: meters.DiskMeter, leash: socket.soc
     """Wait for the end. Returns the name of the limit that was passed, or the worker's exit code."""
     events = select.poll()
     events.register(leash, select.POLLIN)
-    events.register(syscall("pidfd_open", pid, 0), select.POLLIN)
+    with contextlib.suppress(OSError):  # an image may lack libseccomp, and then the next look finds the worker gone
+        events.register(syscall("pidfd_open", pid, 0), select.POLLIN)
     inherited, inherited_data = meters.resident("self"), meters.data_segment()
     allocated, rlimited = 0, not plan.command  # only Python is, and only it has no command
     alert_until, last_cpu = time.monotonic() + ALERT_FOR, 0

@@ -22,6 +22,11 @@ def main(profile: ConfinementProfile, control: list[int]) -> NoReturn:
         channel.hand_over(socket.create_server(("127.0.0.1", PROXY_PORT)))
     plan = SandboxPlan(*channel.receive())
     confine(profile, plan)
+    serve(profile, plan, channel, control)
+
+
+def serve(profile: ConfinementProfile, plan: SandboxPlan, channel: Channel, control: list[int]) -> NoReturn:
+    """Run programs. The process is confined by now, here or by its container."""
     os.chdir(plan.workspace)
     os.environ.clear()
     os.environ.update(plan.env)
