@@ -9,8 +9,8 @@ it pauses, crashes and moves between processes. The oracle checks each run, and 
 |---|---|
 | A feature of agents | A field in `scenario.py`, its odds in `generate.py`, and its use in `agent.py` or `tools.py` |
 | A kind of rule | `RULES` in `generate.py`, and `rules.py` |
-| A kind of question | `people.py` and `answers.py` |
-| A fault | `Process._strike` in `world.py` or, for one at a pause, `REACTIONS` in `driver.py` |
+| A kind of question | `people.py` |
+| A fault | `Process._strike` in `world.py` or, for one at a pause, `reactions.py` |
 | A promise | An event in `record.py`, and a check in `oracle/` |
 
 It has no threads, real sandboxes, databases, network or second interpreter. Their tests are beside their code.

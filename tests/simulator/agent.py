@@ -3,6 +3,7 @@
 from sekisho import Agent, Budget
 from sekisho.context import ShowState
 from sekisho.harness import Flow
+from tests.simulator.arguments import FIRST, OUTPUTS, SECOND
 from tests.simulator.model import ScriptFollower
 from tests.simulator.people import approver_in
 from tests.simulator.rules import HOOKS, Verifier, guard_for, policy_for
@@ -15,23 +16,43 @@ def build_agent(process, *, has_approver):
         tools[plan.name] = _tool(plan, process, {name: tools[name] for name in plan.uses})
         for rule in scenario.rules_at(plan.name, "guard"):
             tools[plan.name].guard(guard_for(rule, process, plan))
-    harness = _hooks("", process)
-    harness += [Flow(untrusted=scenario.flow, private=scenario.flow)] if scenario.flow else []
-    harness += [Verifier()] if scenario.verifier else []
+    second = Agent(**_own(SECOND, tools, process), handoffs=[FIRST]) if scenario.has_handoffs else None
     return Agent(
-        _models(process),
-        tools=tools.values(),
-        harness=harness,
-        context=_policies("", process),
+        **_own(FIRST, tools, process),
+        handoffs=[second] if second else [],
         budget=Budget(steps=scenario.max_steps, tokens=scenario.max_tokens, seconds=scenario.max_seconds),
         journal=process.journal,
+        output=OUTPUTS[scenario.output] if scenario.rejoins_every else None,  # `start_resume` is told no type.
         approver=approver_in(process) if has_approver else None,
+        observers=[process.observe],
     )
 
 
-def _models(process):
-    first = ScriptFollower(process, "first", tokens_per_character=0.25)
-    return [first, ScriptFollower(process, "second", tokens_per_character=1.0)] if process.scenario.fallback else first
+def _own(name, tools, process):
+    """What each agent that can have the conversation has for itself."""
+
+    async def instructions(ctx):
+        process.check_context(ctx)
+        return name
+
+    scenario = process.scenario
+    harness = [hook for hook in _hooks("", process) if hook.rule.only_for in ("", name)]
+    harness += [Flow(untrusted=scenario.flow, private=scenario.flow)] if scenario.flow else []
+    harness += [Verifier()] if scenario.verifier else []
+    return {
+        "name": name,
+        "model": _models(process, name),
+        "instructions": instructions if scenario.has_handoffs else name,
+        "tools": [tools[plan.name] for plan in scenario.tools if plan.only_for in ("", name)],
+        "harness": harness,
+        "context": _policies("", process),
+    }
+
+
+def _models(process, agent=""):
+    first = ScriptFollower(process, "first", agent, tokens_per_character=0.25)
+    second = ScriptFollower(process, "second", agent, tokens_per_character=1.0)
+    return [first, second] if process.scenario.fallback else first
 
 
 def _hooks(agent_name, process):

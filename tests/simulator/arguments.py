@@ -2,9 +2,17 @@
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from sekisho.transcript import Call, Reply, ToolResult, User
+
 CAP = 45  # What a rewriting hook lowers each amount to.
 EDITED = 77  # The one amount that is left when a person edits a call.
 DOLLARS = 3
+
+FIRST, SECOND = "agent", "second"  # The agents that can have the conversation.
+TRANSFER = "transfer_to_"
+ANSWERED = "answered"  # The conversation of a run that an answer began.
+HISTORY = "history"  # The first message of an imported history, and the ref of its calls.
+SECRET = "SECRET-deps"
 
 
 class Price(BaseModel):
@@ -56,5 +64,17 @@ def amounts_of(args, scenario):
 
 
 def conversation_of(prompt):
-    """Every prompt and task begins with a ref."""
-    return prompt.split(maxsplit=1)[0]
+    """Every prompt and task begins with a ref, but for the runtime's own."""
+    return ANSWERED if prompt.startswith("[") else prompt.split(maxsplit=1)[0]
+
+
+def value_for(ref, question):
+    """What a person answers to `ctx.ask`."""
+    return f"{question} of {ref}"
+
+
+def history_for(scenario):
+    """If its calls counted, they would meet every requirement and pass every total."""
+    calls = tuple(Call(plan.name, plan.name, {"ref": HISTORY, "amounts": [1000]}) for plan in scenario.tools)
+    results = (ToolResult(call.id, "Done.") for call in calls)
+    return [User(HISTORY), Reply(calls=calls), *results, Reply("Anything else?")]

@@ -3,20 +3,22 @@
 import asyncio
 import contextlib
 import itertools
+import math
+import time
 import traceback
 
-from sekisho import Agent, BusyError, JournalError, SekishoError
+from sekisho import JournalError, SekishoError
 from sekisho.journal import read_export
 from sekisho.models import UnavailableError
-from sekisho.testing import ScriptedModel
-from sekisho.transcript import ToolResult
-from tests.simulator import people
+from sekisho.transcript import ToolResult, Verdict
+from tests.simulator import people, reader
 from tests.simulator.agent import build_agent
-from tests.simulator.answers import TYPED, question_id, spelled
-from tests.simulator.arguments import OUTPUTS
+from tests.simulator.arguments import OUTPUTS, history_for
 from tests.simulator.clock import run_simulated
-from tests.simulator.record import Answered, Broke, Injected, Interrupted, Prompted, Returned
-from tests.simulator.world import Process, World
+from tests.simulator.model import OUTAGE
+from tests.simulator.reactions import REACTIONS
+from tests.simulator.record import Broke, Broken, Injected, Interrupted, Listed, Prompted, Returned
+from tests.simulator.world import DISK_FULL, Process, World
 
 THREAD = "thread"
 MAX_PAUSES = 500
@@ -27,16 +29,16 @@ class Stopped(Exception):
     """A fault stopped the run before it gave a result."""
 
 
-class Broken(Exception):
-    """The simulation cannot go on. Its arguments are a violation's kind and message."""
-
-
 @contextlib.contextmanager
 def _must_be_readable():
     try:
         yield
     except Exception as error:
         raise Broken("unreadable journal", f"{type(error).__name__}: {error}") from error
+
+
+def _gists(questions):
+    return {each.id: (each.call.id, each.kind, each.role, each.reason) for each in questions}
 
 
 def drive(scenario):
@@ -51,52 +53,82 @@ class Driver:
         self.process = self.agent = self.turn = None
         self.started_here = set()  # The runs whose output type this process has been told.
         self.sent = []  # The answers sent so far in this run.
+        self.taken = {}  # The answers that the thread has taken.
+        self.left_open = set()  # The ids of the questions about calls that were left waiting.
 
     async def play(self):
         record = self.world.record
         try:
             await self.restart()
             for turn in self.scenario.turns:
-                await self.see_through(turn)
+                self.world.note(Prompted(turn.ref))
+                is_last = turn is self.scenario.turns[-1]
+                has_ended = await self.see_through(turn, may_abandon=not is_last)
+                if is_last or (has_ended and self.scenario.answers_wait == "turn"):
+                    await self.empty_inbox()
             record.export = await self.shut_down()
             with _must_be_readable():
                 entries = read_export(record.export) if record.export else ()
             record.gated_calls = sum(type(entry) is ToolResult for entry in entries)
+            asked = {entry.call.id for entry in entries if type(entry) is Verdict and entry.id}
+            record.left_waiting = asked & {each.call_id for each in entries if getattr(each, "status", "") == "waiting"}
         except Broken as broken:
             self.world.note(Broke(*broken.args))
         self.process.alive = False
         return record
 
-    async def see_through(self, turn):
-        self.world.note(Prompted(turn.ref))
-        self.turn, self.sent, result = turn, [], None
-        has_next_prompt = turn is not self.scenario.turns[-1]
+    async def see_through(self, turn, pending=(), *, may_abandon=False):
+        """Go on until a run is over, from a turn's prompt or from some answers. False if it is abandoned instead."""
+        self.turn, self.sent = turn, []
         for _ in range(MAX_PAUSES):
             try:
-                result = await (self.react(result.pending, has_next_prompt) if result else self.send())
+                result = await (self.react(pending, may_abandon) if pending else self.send())
             except Stopped:
-                result = None
+                pending = ()
                 if not self.process.alive:
                     await self.restart()
-                if has_next_prompt and self.world.latest_fault.then_new_prompt:
-                    return self.world.note(Injected("new prompt"))
+                if may_abandon and self.world.latest_fault.then_new_prompt:
+                    self.world.note(Injected("new prompt"))
+                    return False
             else:
                 if result is None or result.status != "paused":
-                    return None
-        raise Broken("stuck", f"Run {self.turn.ref} has paused or stopped {MAX_PAUSES} times.")
+                    return result is not None
+                pending = result.pending
+                if self.scenario.answers_wait:
+                    pending = [each for each in pending if each.call.id not in self.world.waiting] or pending
+        raise Broken("stuck", f"A run has paused or stopped {MAX_PAUSES} times.")
 
-    async def react(self, pending, has_next_prompt):
+    async def empty_inbox(self):
+        """Answer what was left open. A run can end before it has taken an answer up, and then resuming it does so."""
+        for _ in range(MAX_PAUSES if self.world.waiting else 0):
+            pending, runs = list((await self.inbox()).values()), await self.run_ids()
+            await self.see_through(None, pending)
+            if not pending and runs == await self.run_ids():
+                return
+        if self.world.waiting:
+            raise Broken("stuck", "Questions keep being left open.")
+
+    async def inbox(self):
+        questions = await self.process.journal.aquestions(thread=THREAD, limit=1000)
+        return {each.pending.id: each.pending for each in questions}
+
+    async def run_ids(self):
+        """Newest first."""
+        return [info.run_id for info in await self.process.journal.aruns(thread=THREAD, limit=1000)]
+
+    async def react(self, pending, may_abandon):
         if self.scenario.restarts:
             self.world.note(Injected("restart"))
             await self.restart()
         reaction = next(self.reactions)
-        if reaction is None or (reaction == "new prompt" and not has_next_prompt):
+        if reaction is None or (reaction == "new prompt" and not may_abandon):
             return await self.send(self.answers(pending))
         self.world.note(Injected(reaction))
         return await REACTIONS[reaction](self, pending)
 
     def answers(self, pending):
-        self.sent.append({question_id(each): people.answer(self.process, each) for each in pending})
+        self.left_open |= {each.id for each in pending if each.call.id in self.world.waiting}
+        self.sent.append({each.id: people.answer(self.process, each) for each in pending})
         return self.sent[-1]
 
     async def restart(self):
@@ -107,7 +139,7 @@ class Driver:
                 await process.journal.arestore(export)
         process.watch_saves()
         self.process, self.started_here = process, set()
-        self.agent = build_agent(process, has_approver=self.scenario.approver)
+        self.agent = process.agent = build_agent(process, has_approver=self.scenario.approver)
 
     async def shut_down(self):
         """End the process, and give what its journal holds."""
@@ -128,88 +160,52 @@ class Driver:
         for result in results:
             output = result.output if result.status == "done" else None
             self.world.note(Returned(result.status, result.reason, output, result.state))
+        if results:
+            self.taken |= answers or {}
+            await self.list_questions(results[-1])
         return results[-1] if results else None
+
+    async def list_questions(self, result):
+        if (result.pending or self.world.waiting) and result.run_id == (await self.run_ids())[0]:
+            unexpired = [each for each in result.pending if (each.expires or math.inf) > time.time()]
+            self.world.note(Listed(_gists((await self.inbox()).values()), _gists(unexpired)))
 
     def is_injected(self, error):
         if isinstance(error, JournalError):
-            return "simulated disk" in str(error)
-        return isinstance(error, UnavailableError | asyncio.CancelledError) and self.world.latest_fault is not None
+            return DISK_FULL in str(error)
+        was_told = isinstance(error, SekishoError) and ("ended as cancelled" in str(error) or OUTAGE in str(error))
+        was_stopped = was_told or isinstance(error, UnavailableError | asyncio.CancelledError)
+        return was_stopped and self.world.latest_fault is not None
 
     async def request(self, agent, answers):
-        run_id, output = self.turn.ref, OUTPUTS[self.scenario.output]
-        if answers is None:  # This starts the run or, if the journal has it, resumes it.
+        process, output, in_background = self.process, OUTPUTS[self.scenario.output], self.scenario.rejoins_every
+        runs, process.lost_a_save = await self.run_ids(), False
+        if answers is None and self.turn and self.turn.ref not in runs[1:]:
+            run_id = self.turn.ref  # This starts the run or, if the journal has it, resumes it.
             self.started_here.add(run_id)
-            prompt = f"{run_id} {'x' * self.scenario.padding}"
-            return await agent.arun(prompt, thread=THREAD, run_id=run_id, output=output)
-        knows_output = agent is self.agent and run_id in self.started_here
-        return await agent.aresume(run_id, answers, output=None if knows_output else output)
+            history = history_for(self.scenario) if self.scenario.history and not runs else None
+            options = {"thread": THREAD, "run_id": run_id, "output": output, "deps": process.deps, "history": history}
+            given = await (agent.start if in_background else agent.arun)(
+                f"{run_id} {'x' * self.scenario.padding}", **options
+            )
+        else:
+            is_from_inbox = answers and not self.turn and self.left_open.issuperset(answers)
+            run_id = runs[-1 if is_from_inbox and len(self.sent) == 1 else 0]  # Any run of the thread takes those.
+            if in_background:
+                given = await agent.start_resume(run_id, answers, deps=process.deps)
+            else:
+                knows_output = agent is self.agent and run_id in self.started_here
+                given = await agent.aresume(run_id, answers, output=None if knows_output else output, deps=process.deps)
+        return await reader.follow(agent, given, process) if in_background else given
 
     async def outcomes_of(self, requests):
         self.process.tasks = tasks = [asyncio.create_task(each) for each in requests]
         _, hanging = await asyncio.wait(tasks, timeout=MAX_SECONDS)
         if hanging:
-            raise Broken("stuck", f"Run {self.turn.ref} waits for something that never comes.")
+            raise Broken("stuck", "A run waits for something that never comes.")
+        while self.process.stoppers:
+            await self.process.stoppers.pop()
         if not self.process.alive:
             self.world.note(Interrupted("crash"))
             raise Stopped
         return [asyncio.CancelledError() if task.cancelled() else task.exception() or task.result() for task in tasks]
-
-
-async def new_prompt(driver, pending):
-    """Nobody answers, and the thread goes on."""
-
-
-async def one_at_a_time(driver, pending):
-    return await driver.send(driver.answers(pending[-1:]))
-
-
-async def no_answer(driver, pending):
-    result = await driver.send({})
-    return await driver.send(driver.answers(result.pending)) if result.pending else result
-
-
-async def twice(driver, pending):
-    answers = driver.answers(pending)
-    await driver.send(answers)
-    return await driver.send(answers)
-
-
-async def late(driver, pending):
-    """The run's first answers arrive again, after the questions have moved on."""
-    result = await driver.send(driver.answers(pending))
-    return await driver.send(driver.sent[0], may_raise=SekishoError) or result
-
-
-async def at_once(driver, pending):
-    twin = build_agent(driver.process, has_approver=driver.scenario.approver)
-    return await driver.send(driver.answers(pending), agents=[driver.agent, twin], may_raise=BusyError)
-
-
-async def wrong_kind(driver, pending):
-    wrong = {question_id(pending[0]): spelled("approve" if pending[0].kind == "uncertain" else "took effect")}
-    if TYPED and await driver.send(wrong, may_raise=SekishoError):
-        raise Broken("wrong answer taken", f"A question of the kind {pending[0].kind} took {wrong}.")
-    return await driver.send(driver.answers(pending))
-
-
-async def wrong_agent(driver, pending):
-    """An agent with none of the tools gets the answers first. It may take one that ends a call, so it gets none."""
-    answers = driver.answers(pending)
-    given = driver.world.record.all(Answered)[-len(pending) :]
-    if not any(each.answer in ("reject", "took effect") for each in given):
-        stranger = Agent(ScriptedModel("Sorry.", repeat=True), name="stranger", journal=driver.process.journal)
-        await driver.send(answers, agents=[stranger], may_raise=SekishoError)
-    return await driver.send(answers)
-
-
-async def other_run(driver, pending):
-    """The agent serves another thread first, with another type of output."""
-    await driver.outcomes_of([driver.agent.arun("elsewhere", output=int, thread="another")])
-    return await driver.send(driver.answers(pending))
-
-
-# What can happen at a pause, other than that every question is answered once. Each gives the run's latest result.
-REACTIONS = {
-    each.__name__.replace("_", " "): each
-    for each in (new_prompt, one_at_a_time, no_answer, twice, late, at_once, wrong_kind, wrong_agent, other_run)
-}

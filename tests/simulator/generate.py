@@ -6,8 +6,10 @@ it got anywhere; with a few features, each is met often and deep in a run.
 
 import itertools
 import random
+from dataclasses import replace
 
-from tests.simulator.driver import REACTIONS
+from tests.simulator.arguments import FIRST, SECOND
+from tests.simulator.reactions import REACTIONS
 from tests.simulator.scenario import MISSING_TOOL, Fault, Rule, Scenario, Step, ToolPlan, Turn, only_reads, steps_in
 from tests.simulator.tools import FATES
 
@@ -37,6 +39,11 @@ FEATURES = {
     "total": 0.35,
     "disable": 0.35,
     "terminate": 0.08,
+    "input": 0.2,
+    "leave open": 0.3,
+    "expiry": 0.3,
+    "handoffs": 0.3,
+    "background": 0.25,
 }
 
 BEFORE = ("guard", "before_tool")
@@ -46,6 +53,8 @@ EACH_STEP = ("before_prompt", "policy")
 # For each feature that is a kind of rule: its actions, and where they can stand.
 RULES = {
     "ask": (("ask", "ask", "quote"), (*BEFORE, "guard", "body")),
+    "leave open": (("ask", "ask", "ask", "quote"), (*BEFORE, *BEFORE, "body")),
+    "input": (("input",), ("body",)),
     "deny": (("deny", "deny and catch"), (*BEFORE, *BEFORE, "body", *AFTER)),
     "break": (("raise", "hang"), (*BEFORE, *AFTER)),
     "rewrite": (("cap", "cap in place"), ("before_tool",)),
@@ -93,10 +102,13 @@ class Generator:
             padding=self.maybe(0.7, "tokens", [3_000, 6_000, 12_000], 0),
             model_quirk=self.maybe(0.01, None, ["float usage", "lone surrogate"]),
             save_seconds=self.maybe(0.4, None, [0.003, 0.07], 0.0),
+            history=self.chance(0.2),
             faults=tuple(self.fault(moments) for _ in range(self.random.choice([0, 1, 1, 2, 3, 5]))),
             reactions=tuple(self.random.choices(list(REACTIONS), k=self.random.choice([0, 1, 1, 2, 3]))),
             restarts=self.chance(0.6),
             approver=self.chance(0.2),
+            answers_wait=self.maybe(0.6, "leave open", ["turn", "end"], ""),
+            rejoins_every=self.maybe(1, "background", [1, 3, 10], 0),
         )
 
     def add_tools(self):
@@ -112,6 +124,12 @@ class Generator:
             self.plans[f"{kind}{number}"] = self.composite(f"{kind}{number}", kind)
         if "final" in self.features:
             self.plans["final1"] = ToolPlan("final1", "write", final=True)
+        required = {name for plan in self.plans.values() for name in plan.requires}
+        for name in (name for name in self.plans if name not in required):
+            self.plans[name] = replace(self.plans[name], only_for=self.one_agent())
+
+    def one_agent(self):
+        return self.maybe(0.3, "handoffs", [FIRST, SECOND], "")
 
     def leaf(self, name, kind):
         return ToolPlan(
@@ -150,6 +168,8 @@ class Generator:
         tool = self.random.choice(self.subjects(kind, place))
         owners = [each for each in self.named("agent") if tool in self.plans[each].uses]
         can_be_owned = owners and place in ("before_tool", *AFTER) and kind != "total"
+        asks = kind in ("ask", "leave open", "input")
+        owner = self.maybe(0.4, None, owners, "") if can_be_owned else ""
         return Rule(
             name,
             place,
@@ -157,8 +177,11 @@ class Generator:
             tool,
             over=self.random.choice([100, 150, 300] if kind == "total" else [0, 30, 60, 90]),
             target=self.random.choice([each for each in self.plans if each != tool]) if kind == "disable" else "",
-            role=self.maybe(0.5, None, ["customer", "manager"]) if kind == "ask" else None,
-            owner=self.maybe(0.4, None, owners, "") if can_be_owned else "",
+            role=self.maybe(0.5, None, ["customer", "manager"], "") if asks else "",
+            leaves_open=kind == "leave open",
+            expires=asks and self.chance(0.6, "expiry"),
+            owner=owner,
+            only_for=self.one_agent() if place == "before_tool" and kind != "total" and not owner else "",
         )
 
     def subjects(self, kind, place):
@@ -167,6 +190,8 @@ class Generator:
             return ["", "", *self.named("agent")]
         if kind == "total":
             return self.named("write")
+        if kind == "input":
+            return self.named("workflow", "program") or self.named("read", "write")
         if place in AFTER or kind == "rewrite":
             return self.named("read", "write")
         return self.named("read", "write", "workflow", "program", *(() if place == "body" else ("agent",)))
@@ -176,7 +201,8 @@ class Generator:
 
     def turn(self, ref):
         script = self.script(ref, list(self.plans), self.random.randint(2, 7), by_model=True)
-        return Turn(ref, script, follows_up=self.chance(0.6))
+        hands_over = tuple(number for number in range(len(script)) if self.chance(0.3, "handoffs"))
+        return Turn(ref, script, follows_up=self.chance(0.6), hands_over=hands_over)
 
     def script(self, ref, names, length, by_model):
         refs = (f"{ref}.{number}" for number in itertools.count(1))
@@ -225,5 +251,6 @@ class Generator:
         return "ok"
 
     def fault(self, moments):
-        kind = self.random.choice(["crash", "crash", "crash", "cancel", "disk full", "outage", "blackout"])
+        stops = ["stop", "stop", "call off", "call off"] if "background" in self.features else ["cancel"]
+        kind = self.random.choice(["crash", "crash", "crash", *stops, "disk full", "outage", "blackout"])
         return Fault(kind, self.random.randrange(moments), then_new_prompt=self.chance(0.15))

@@ -7,7 +7,7 @@ from collections import Counter
 from sekisho import Call, Usage
 from sekisho.models import Model, UnavailableError
 from sekisho.transcript import Feedback, Reply, ToolResult, User
-from tests.simulator.arguments import arguments_for, conversation_of, ref_of
+from tests.simulator.arguments import ANSWERED, FIRST, HISTORY, SECOND, TRANSFER, arguments_for, conversation_of, ref_of
 from tests.simulator.record import Shown, canary, labels_in
 
 OUTAGE = "The simulated provider is down."
@@ -20,13 +20,17 @@ def text_of(request):
     return "\n".join([*(message.text for message in request.messages), *request.notes, *files])
 
 
+def _scripted(reply):
+    return [call for call in reply.calls if call.args and ref_of(call.args) != HISTORY]
+
+
 class ScriptFollower(Model):
     """No token is shorter than a byte, so `tokens_per_character` is at most 1."""
 
     max_output_tokens = 200
 
-    def __init__(self, process, name, tokens_per_character):
-        self.process, self.scenario = process, process.scenario
+    def __init__(self, process, name, agent, tokens_per_character):
+        self.process, self.scenario, self.agent = process, process.scenario, agent
         self.name, self.tokens_per_character = name, tokens_per_character
 
     async def respond(self, request, on_delta=None):
@@ -38,7 +42,7 @@ class ScriptFollower(Model):
         self.fail_if_down(len(replies))
         text = text_of(request)
         usage = self.usage(text, request)
-        self.process.note(shown := Shown(conversation, len(replies), usage.total_tokens, request))
+        self.process.note(shown := Shown(conversation, len(replies), usage.total_tokens, request, self.agent))
         await self.process.spend(0.05)
 
         # It repeats the canaries that it has seen, so they reach its later requests and whoever gets its answer.
@@ -52,6 +56,9 @@ class ScriptFollower(Model):
         if not calls:
             was_sent_back = type(request.messages[-1]) is Feedback
             return Reply(self.answer(conversation, f"{said} Checked." if was_sent_back else said), usage=usage)
+        if any(turn.ref == conversation and len(replies) in turn.hands_over for turn in self.scenario.turns):
+            other = SECOND if self.agent == FIRST else FIRST
+            calls.insert(len(replies) % 2 * len(calls), Call(f"{conversation}r{len(replies)}", TRANSFER + other))
         said += "\ud83d" if self.scenario.model_quirk == "lone surrogate" else ""
         stop = "length" if any(step.form == "cut off" for step in steps) else "done"
         return Reply(said, tuple(calls), stop=stop, usage=usage)
@@ -75,16 +82,18 @@ class ScriptFollower(Model):
     def next_steps(self, conversation, messages, replies):
         if repeats := self.repeats(conversation, messages, replies):
             return repeats
-        asked = {ref_of(call.args) for reply in replies for call in reply.calls}
+        asked = {ref_of(call.args) for reply in replies for call in _scripted(reply)}
         return next((batch for batch in self.scenario.scripts[conversation] if batch and batch[0].ref not in asked), ())
 
     def repeats(self, conversation, messages, replies):
         """Calls to make again. None is known to have taken effect, so no ref may ever take effect twice."""
+        if conversation == ANSWERED:
+            return []
         statuses = {message.call_id: message.status for message in messages if type(message) is ToolResult}
-        calls = [call for message in messages if type(message) is Reply for call in message.calls]
+        calls = [call for message in messages if type(message) is Reply for call in _scripted(message)]
         if replies:
             tries = Counter(ref_of(call.args) for call in calls)
-            failed = [call for call in replies[-1].calls if statuses.get(call.id) not in ("ok", "withheld")]
+            failed = [call for call in _scripted(replies[-1]) if statuses.get(call.id) not in ("ok", "withheld")]
             steps = [self.scenario.steps[ref_of(call.args)] for call in failed]
             return [step for step in steps if tries[step.ref] <= step.retries]
         if not any(turn.ref == conversation and turn.follows_up for turn in self.scenario.turns):

@@ -1,23 +1,37 @@
 """The people who answer. They approve as the scenario says, and tell the truth about what took effect."""
 
-from tests.simulator.answers import TYPED, role_of, spelled
-from tests.simulator.arguments import EDITED, amounts_of, ref_of
+from sekisho import Answer, Approve, Reject, RunAgain, TookEffect
+from tests.simulator.arguments import EDITED, amounts_of, ref_of, value_for
 from tests.simulator.record import Answered
+
+PERSON = "aoi@example.com"
+REJECTION = "Use the other card."
+
+ANSWERS = {
+    "approve": Approve(by=PERSON),
+    "edit": Approve(by=PERSON, args={"amounts": [EDITED]}),
+    "reject": Reject(REJECTION, by=PERSON),
+    "took effect": TookEffect("It went through.", by=PERSON),
+    "run again": RunAgain(by=PERSON),
+}
 
 
 def answer(process, pending):
     world, ref = process.world, ref_of(pending.call.args)
-    amounts = amounts_of(pending.call.args, world.scenario)
+    step, amounts = world.scenario.steps[ref], amounts_of(pending.call.args, world.scenario)
     if pending.kind == "uncertain":
         said = "took effect" if ref in world.landed else "run again"
+    elif pending.kind == "input":
+        said = "reject" if step.answer == "reject" else "value"
     else:
-        said = _on_approval(world.scenario.steps[ref], amounts, role_of(pending))
-    process.note(Answered(world.calls[ref], pending.call.name, said, amounts, role_of(pending), pending.reason))
-    return spelled(said, edits={"amounts": [EDITED]})
+        said = _on_approval(step, amounts, pending.role)
+    call = world.waiting.get(pending.call.id) or world.calls[ref]
+    process.note(Answered(call, pending.call.name, said, amounts, pending.role, pending.reason))
+    return Answer(value_for(ref, pending.reason), by=PERSON) if said == "value" else ANSWERS[said]
 
 
 def _on_approval(step, amounts, role):
-    can_edit = TYPED and amounts == step.amounts  # Else a hook that lowers the edit would have it made for ever.
+    can_edit = amounts == step.amounts  # Else a hook that lowers the edit would have it made for ever.
     if role == "customer" or (step.answer == "edit" and not can_edit):
         return "approve"
     return step.answer
@@ -26,6 +40,6 @@ def _on_approval(step, amounts, role):
 def approver_in(process):
     async def approver(pending):
         await process.spend(0)
-        return answer(process, pending) if pending.kind == "approval" else None
+        return answer(process, pending) if pending.kind != "uncertain" else None
 
     return approver

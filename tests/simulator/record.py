@@ -1,6 +1,6 @@
 """The oracle's evidence: what the generated tools, rules, models and people did and saw, in their own words.
 
-Nothing here comes from the transcript.
+The transcript supplies only what nobody else can know: which calls were left waiting, and their new ids.
 """
 
 import re
@@ -34,6 +34,7 @@ class Shown:
     number: int
     tokens: int
     request: Any = field(repr=False)
+    agent: str = ""  # Whose model it is, or "" for a sub-agent's.
 
 
 @event
@@ -47,6 +48,12 @@ class Asked:
     conversation: str = field(repr=False)
     inside: "Asked | None" = field(repr=False)
     reply_to: Shown | None = field(default=None, repr=False)
+    agent: str = field(default="", repr=False)  # The top agent that it is made for.
+    repeats: "Asked | None" = None  # The waiting call that the runtime makes again as this one.
+
+    @property
+    def origin(self):
+        return self.repeats.origin if self.repeats else self.id
 
     def lineage(self):
         """This call, then each one that it is inside."""
@@ -113,14 +120,40 @@ class Recovered:
 
 @event
 class Answered:
-    """A person saw a question. `answer` is "approve", "edit", "reject", "took effect" or "run again"."""
+    """A person saw a question. `answer` is "approve", "edit", "reject", "value", "took effect" or "run again"."""
 
     call: Asked
     tool: str
     answer: str
     amounts: tuple
-    role: str | None
+    role: str
     reason: str
+
+
+@event
+class Got:
+    """`ctx.ask` returned."""
+
+    call: Asked
+    question: str
+    value: Any
+
+
+@event
+class Listed:
+    """The thread's open questions, by id."""
+
+    by_journal: dict = field(repr=False)
+    by_result: dict = field(repr=False)
+
+
+@event
+class Followed:
+    """A reader got a run's result. It had `seen` these positions and entries, and the result has those `saved`."""
+
+    run_id: str
+    seen: tuple = field(repr=False)
+    saved: tuple = field(repr=False)
 
 
 @event
@@ -153,6 +186,10 @@ class Broke:
     message: str
 
 
+class Broken(Exception):
+    """The simulation cannot go on. Its arguments are a violation's kind and message."""
+
+
 @dataclass
 class Record:
     scenario: Any
@@ -160,6 +197,7 @@ class Record:
     times: list = field(default_factory=list)
     export: bytes = b""  # The journal at the end, which is only searched for text that must or must not be there.
     gated_calls: int = 0
+    left_waiting: set = field(default_factory=set)  # The ids of the calls whose questions outlived their results.
 
     def __post_init__(self):
         self._by_kind = {}

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 
 from sekisho import Context, Harness
-from tests.simulator.answers import require_approval
 from tests.simulator.arguments import CAP, amounts_of, conversation_of, ref_of
-from tests.simulator.record import Judged, Prepared
+from tests.simulator.record import Got, Judged, Prepared
+
+EXPIRES_IN = 100_000  # Longer than anything else here takes.
 
 VERDICTS = {
+    "input": "input",
     "ask": "ask",
     "quote": "ask",  # Its reason changes as the run goes on, as a quoted price does.
     "deny": "refuse",
@@ -25,12 +27,17 @@ VERDICTS = {
 
 async def apply(rule, process, args, ctx):
     ref, amounts = ref_of(args), amounts_of(args, process.scenario)
+    process.check_context(ctx, ctx.calls)
+    expires_in = EXPIRES_IN if rule.expires else None
     fires = _measure(rule, amounts, ctx) > rule.over
     reason = f"[{rule.name} after {len(ctx.calls)} calls]" if rule.action == "quote" else f"[{rule.name}]"
     process.note(Judged(process.world.calls[ref], rule, amounts, VERDICTS[rule.action] if fires else "allow", reason))
     match fires and rule.action:
         case "ask" | "quote":
-            require_approval(ctx, reason, rule.role)
+            ctx.require_approval(reason, role=rule.role, wait=not rule.leaves_open, expires_in=expires_in)
+        case "input":
+            value = ctx.ask(reason, str, role=rule.role, expires_in=expires_in)
+            process.note(Got(process.world.calls[ref], reason, value))
         case "deny" | "total":
             ctx.deny(reason)
         case "deny and catch" if rule.place == "body":  # A tool that went on would really make its write.
@@ -56,6 +63,7 @@ def _measure(rule, amounts, ctx):
 
 def prepare_step(rule, process, prompt, ctx):
     """Disable the rule's target in about every other step of its agent."""
+    process.check_context(ctx)
     conversation = conversation_of(prompt)
     step = process.scenario.steps.get(conversation)
     if (step.tool if step else "") != rule.tool:

@@ -7,6 +7,8 @@ without them.
 from dataclasses import dataclass
 from functools import cached_property
 
+from tests.simulator.arguments import ANSWERED
+
 MISSING_TOOL = "ghost"
 
 
@@ -27,6 +29,7 @@ class ToolPlan:
     max_calls: int | None = None
     requires: tuple[str, ...] = ()
     timeout: float | None = None
+    only_for: str = ""  # With hand-offs, the one agent that has it.
     # What its code does.
     recovers: bool = False
     empties_arguments: bool = False
@@ -54,8 +57,11 @@ class Rule:
     tool: str = ""
     over: int = 0
     target: str = ""  # The tool that it disables.
-    role: str | None = None  # Whom it asks.
+    role: str = ""  # Whom it asks.
+    leaves_open: bool = False  # Its question lets the conversation go on.
+    expires: bool = False
     owner: str = ""  # For a hook on calls: the sub-agent whose harness has it, or "" for the top agent.
+    only_for: str = ""  # With hand-offs, the one top agent that has this hook.
 
 
 @dataclass(frozen=True)
@@ -85,13 +91,14 @@ class Turn:
     ref: str
     script: Script = ()
     follows_up: bool = False
+    hands_over: tuple[int, ...] = ()  # The replies that also hand the conversation to the other agent.
 
 
 @dataclass(frozen=True)
 class Fault:
     """Strikes at the run's `moment`-th moment. There is one before and after each save, and in each call."""
 
-    kind: str  # "crash", "cancel", "disk full", "outage" of the first model, or "blackout" of all.
+    kind: str  # "crash", "cancel", "disk full", "outage" of the first model, "blackout" of all, "stop" or "call off".
     moment: int
     then_new_prompt: bool = False
 
@@ -114,11 +121,14 @@ class Scenario:
     padding: int = 0  # Characters added to each prompt.
     model_quirk: str | None = None  # "float usage" or "lone surrogate".
     save_seconds: float = 0.0
+    history: bool = False
     # The rest applies only to the disturbed run.
     faults: tuple[Fault, ...] = ()
-    reactions: tuple[str, ...] = ()  # To each pause in turn. See `REACTIONS` in `driver.py`.
+    reactions: tuple[str, ...] = ()  # To each pause in turn. See `reactions.py`.
     restarts: bool = False  # Each pause ends the process.
     approver: bool = False
+    answers_wait: str = ""  # Questions that are left open wait for the next pause, the end of the "turn", or the "end".
+    rejoins_every: int = 0  # Runs go on in the background, and their reader rejoins after so many entries.
 
     @cached_property
     def plans(self):
@@ -130,7 +140,7 @@ class Scenario:
 
     @cached_property
     def scripts(self):
-        return {each.ref: each.script for each in (*self.turns, *self.steps.values())}
+        return {ANSWERED: ()} | {each.ref: each.script for each in (*self.turns, *self.steps.values())}
 
     @cached_property
     def parallel(self):
@@ -141,6 +151,14 @@ class Scenario:
                 if sum(by_code or only_reads(step.tool, self.plans) for step in batch) > 1:
                     return True
         return False
+
+    @cached_property
+    def has_handoffs(self):
+        return any(turn.hands_over for turn in self.turns)
+
+    @cached_property
+    def has_deadline(self):
+        return bool(self.max_seconds or any(plan.timeout for plan in self.tools))
 
     def rules_at(self, tool, *places):
         return [rule for rule in self.rules if rule.tool == tool and rule.place in places]

@@ -15,6 +15,6 @@ class Simulation(NamedTuple):
 
 
 def simulate(scenario):
-    calm = drive(replace(scenario, faults=(), reactions=(), restarts=False, approver=True))
+    calm = drive(replace(scenario, faults=(), reactions=(), restarts=False, approver=True, rejoins_every=0))
     disturbed = drive(scenario)
     return Simulation(calm, disturbed, oracle.violations(calm, disturbed))

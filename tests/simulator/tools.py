@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import httpx2
 
-from sekisho import Content, Context, File, ToolError, tool
+from sekisho import Content, Context, File, ToolError, UncertainError, tool
 from tests.simulator import rules
-from tests.simulator.answers import UncertainError
 from tests.simulator.arguments import Price, Receipt, arguments_for
 from tests.simulator.record import Ended, Landed, Recovered, Started, canary, labels_in
 
@@ -54,6 +53,7 @@ class ToolCode:
         self.plan, self.process, self.world = plan, process, process.world
 
     async def begin(self, ref, amounts, ctx, price=None):
+        self.process.check_context(ctx)
         for rule in self.world.scenario.rules_at(self.plan.name, "body"):
             await rules.apply(rule, self.process, {"ref": ref, "amounts": amounts}, ctx)
         self.process.note(Started(self.world.calls[ref], self.plan.name, tuple(amounts), price and price.cents))

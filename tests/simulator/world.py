@@ -2,16 +2,24 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 
-from sekisho import JournalError
+from sekisho import JournalError, SekishoError
 from sekisho.journal import open_journal
-from tests.simulator.record import Asked, Injected, Record
+from sekisho.transcript import Reply, ToolResult, User
+from tests.simulator.arguments import ANSWERED, HISTORY, SECRET
+from tests.simulator.record import Asked, Broke, Injected, Prompted, Record
+
+DISK_FULL = "The simulated disk is full."
 
 
 class World:
     def __init__(self, scenario, faults):
         self.scenario, self.record = scenario, Record(scenario)
         self.calls = {}  # The latest call with each ref.
+        self.by_id = {}
+        self.waiting = {}  # By id, the calls that have been left waiting.
+        self.followed = {}  # By run, what its reader has seen.
         self.landed = set()  # The refs of the writes that took effect.
         self.keys = set()  # Their idempotency keys.
         self.had_trouble = set()  # The network fails a write only once.
@@ -34,6 +42,10 @@ class Process:
         self.journal = open_journal(None)
         self.alive = True
         self.tasks = []  # The calls of `arun` and `aresume` that are under way.
+        self.deps = {"secret": SECRET}
+        self.agent = self.run_id = None  # For a run in the background.
+        self.stoppers = []  # The calls of `stop` and `cancel` that are under way.
+        self.lost_a_save = False
         self._disk_full = False
         self._saving = asyncio.Lock()
 
@@ -46,8 +58,32 @@ class Process:
         inside = self.world.calls.get(by)
         conversation = by if reply_to else inside.conversation
         labels = labels | inside.labels if inside else labels
-        self.note(call := Asked(call_id, step.ref, step.tool, labels, conversation, inside, reply_to))
-        self.world.calls[step.ref] = call
+        agent = inside.agent if inside else reply_to.agent
+        self._note_call(Asked(call_id, step.ref, step.tool, labels, conversation, inside, reply_to, agent))
+
+    def _note_call(self, call):
+        self.note(call)
+        self.world.calls[call.ref] = self.world.by_id[call.id] = call
+
+    def observe(self, run_id, entry):
+        """Note the runs and calls that the runtime begins by itself."""
+        world = self.world
+        if not self.alive:
+            return
+        if type(entry) is User and entry.from_runtime:
+            self.note(Prompted(ANSWERED))
+        elif type(entry) is ToolResult and entry.status == "waiting":
+            world.waiting[entry.call_id] = world.by_id[entry.call_id]
+        elif type(entry) is Reply:
+            for old, call in zip(map(world.waiting.get, entry.repeats), entry.calls, strict=False):
+                turn = world.record.all(Prompted)[-1].turn
+                self._note_call(replace(old, id=call.id, conversation=turn, reply_to=None, repeats=old))
+
+    def check_context(self, ctx, calls=()):
+        if ctx.deps is not self.deps:
+            self.note(Broke("deps lost", f"A context had the deps {ctx.deps!r}."))
+        if any(call.args.get("ref") == HISTORY for call in calls):
+            self.note(Broke("history counted", "A rule found an imported call in ctx.calls."))
 
     def check_alive(self):
         if not self.alive:
@@ -81,8 +117,8 @@ class Process:
             async with self._saving:
                 await asyncio.sleep(self.scenario.save_seconds)
         if self._disk_full:
-            self._disk_full = False
-            raise JournalError("The simulated disk is full.")
+            self._disk_full, self.lost_a_save = False, True
+            raise JournalError(DISK_FULL)
         if self.alive:
             await append(run_id, entries)
             self.world.has_saved = True
@@ -106,6 +142,8 @@ class Process:
                 self.alive = kind != "crash"
                 for task in self.tasks:
                     task.cancel()
+            case "stop" | "call off":
+                self.stoppers.append(asyncio.create_task(self._stop(by_client=kind == "call off")))
             case "disk full":
                 self._disk_full = True
             case "outage":
@@ -113,3 +151,7 @@ class Process:
                 self.world.blackout_due = not self.scenario.fallback
             case "blackout":
                 self.world.blackout_due = True
+
+    async def _stop(self, *, by_client):
+        with contextlib.suppress(SekishoError):  # The disk may be full, or the thread taken by a run that is starting.
+            await (self.agent.cancel(self.run_id) if by_client and self.run_id else self.agent.stop())

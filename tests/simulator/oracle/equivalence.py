@@ -21,7 +21,11 @@ def reason_to_differ(calm, disturbed):
         return "a run broke off"
     if "new prompt" in injected:
         return "a run was abandoned"
-    if scenario.max_seconds or any(plan.timeout for plan in scenario.tools):
+    if disturbed.left_waiting:
+        return "a question was left open"
+    if "too late" in injected and any(rule.expires for rule in scenario.rules):
+        return "a question expired"
+    if scenario.has_deadline:
         return "a deadline"
     if scenario.max_tokens and (disturbed.all(Interrupted) or "outage" in injected):
         return "a lost request stays charged"

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-from tests.simulator.answers import TYPED
 from tests.simulator.arguments import CAP, DOLLARS, EDITED
 from tests.simulator.record import Answered, Asked, Interrupted, Judged, Started
 
@@ -19,17 +18,19 @@ def starts(record):
         if type(event) is Judged:
             judged[event.call.ref][event.rule] = event
         elif type(event) is Answered and event.answer in ("approve", "edit"):
-            approvals[event.call.id].append(event)
+            approvals[event.call.origin].append(event)
+        elif type(event) is Asked and event.repeats:
+            judged[event.ref].clear()  # It must be judged again.
         elif type(event) is Started and event.call.id not in entered:
             if not record.scenario.plans[event.tool].is_leaf:
                 entered.add(event.call.id)
-            yield event, judged[event.call.ref], approvals[event.call.id]
+            yield event, judged[event.call.ref], approvals[event.call.origin]
 
 
 def rules_are_obeyed(record):
     for start, judged, approvals in starts(record):
         for rule in record.scenario.rules_at(start.tool, *BEFORE, "body"):
-            if rule.owner and not start.call.within(rule.owner):
+            if (rule.owner and not start.call.within(rule.owner)) or rule.only_for not in ("", start.call.agent):
                 continue
             said, where = judged.get(rule), f"{start.call.id} started with {start.amounts}"
             if said is None or said.amounts != start.amounts:
@@ -45,7 +46,7 @@ def rules_are_obeyed(record):
 def _approved(start, approvals, role, reason):
     """An approval covers the arguments, the role and the reason that were shown. An edit covers what it wrote."""
     for each in approvals:
-        if each.role == role or not TYPED:
+        if each.role == role:
             if each.answer == "edit" and start.amounts in ((EDITED,), (CAP,)):
                 return True
             if each.answer == "approve" and each.amounts == start.amounts and reason in each.reason:
@@ -72,7 +73,7 @@ def flow_holds(record):
         plan = record.scenario.plans[start.tool]
         limited = {"untrusted": plan.kind == "write" or plan.sends, "private": plan.sends}
         for label in sorted(start.call.labels):
-            if limited[label] and not (flow == "approval" and _approved(start, approvals, None, label)):
+            if limited[label] and not (flow == "approval" and _approved(start, approvals, "", label)):
                 yield "flow", f"{start.call.id} ran unapproved, though whoever asked for it had read {label} text."
 
 
@@ -94,7 +95,7 @@ def batches_are_judged_first(record):
                 yield "batch started early", f"{sibling.id} started while {call.id} waited for approval."
         elif event.rule.place in BEFORE and call.id not in judged:
             judged.add(call.id)
-            if event.verdict == "ask":
+            if event.verdict == "ask" and not event.rule.leaves_open:
                 waiting[call.id] = batch
             if batch in begun:
                 yield "batch started early", f"{begun[batch].id} started before {call.id} was judged."

@@ -4,9 +4,9 @@ import itertools
 import re
 
 from sekisho.transcript import Reply, ToolResult
-from tests.simulator.answers import PERSON, REJECTION, TYPED
 from tests.simulator.arguments import EDITED, Receipt
 from tests.simulator.model import OUTAGE, text_of
+from tests.simulator.people import PERSON, REJECTION
 from tests.simulator.record import Answered, Asked, Injected, Judged, Landed, Returned, Shown
 from tests.simulator.tools import FATES, result_mark
 
@@ -17,7 +17,8 @@ def results(record):
     seen = set()
     for shown in record.all(Shown):
         for message in shown.request.messages:
-            if type(message) is ToolResult and (key := (message.call_id, message.status)) not in seen:
+            is_scripted = type(message) is ToolResult and message.call_id in calls
+            if is_scripted and (key := (message.call_id, message.status)) not in seen:
                 seen.add(key)
                 yield calls[message.call_id], message, shown
 
@@ -86,14 +87,14 @@ def refusals_say_no_more(record):
 
 
 def answers_are_passed_on(record):
-    if not (TYPED and record.all(Answered)):
+    if not record.all(Answered):
         return
     if not record.all(Injected) and record.export and PERSON.encode() not in record.export:
         yield "answerer forgotten", "The journal does not say who answered."
-    latest = {each.call.id: each for each in record.all(Answered) if each.tool == each.call.tool}
+    latest = {each.call.origin: each for each in record.all(Answered) if each.tool == each.call.tool}
     edited = {each.call.id for each in record.all(Landed) if each.amounts == (EDITED,)}
     for call, result, shown in results(record):
-        was_rejected = call.id in latest and latest[call.id].answer == "reject" and not record.all(Injected)
+        was_rejected = call.origin in latest and latest[call.origin].answer == "reject" and not record.all(Injected)
         if was_rejected and result.status == "denied" and REJECTION not in result.text and not record.scenario.parallel:
             yield "rejection unexplained", f"{call.id} was rejected with a reason, and says: {result.text}"
         if call.id in edited and result.status == "ok" and str(EDITED) not in text_of(shown.request):

@@ -44,7 +44,7 @@ def writes_run_alone(record):
 
 def unsent_writes_have_failed(record):
     scenario = record.scenario
-    if record.all(Interrupted) or scenario.max_seconds or any(plan.timeout for plan in scenario.tools):
+    if record.all(Interrupted) or scenario.has_deadline:
         return
     for answered in record.all(Answered):
         if answered.answer == "run again" and scenario.steps[answered.call.ref].fate in ("never sent", "error", "bug"):
