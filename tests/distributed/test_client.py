@@ -12,13 +12,26 @@ pytest.importorskip("temporalio", reason="the temporal extra is not installed")
 
 from temporalio import activity
 
-from sekisho import Agent, BusyError, Context, File, JournalError, Result, SekishoError, tool
+from sekisho import (
+    Agent,
+    Approve,
+    BusyError,
+    Context,
+    File,
+    JournalError,
+    Reject,
+    Result,
+    SekishoError,
+    TookEffect,
+    tool,
+)
 from sekisho.distributed import Client, Worker
 from sekisho.models.errors import UnavailableError
 from sekisho.testing import ScriptedModel, call
-from sekisho.transcript import Called, Finished
+from sekisho.transcript import Called, Finished, Reply, User
 from tests.journal.office import EFFECTS, effects, following, office
 from tests.journal.victims import cashier
+from tests.service.shop import obeying, refunder
 
 
 @pytest.fixture
@@ -54,12 +67,12 @@ async def test_start_watch_and_approve(pair, tmp_path):
         temporal = await client._link.connect()
         described = await temporal.get_workflow_handle(f"sekisho-{tmp_path.name}/{run_id}").describe()
         assert described.status.name == "COMPLETED"  # A paused run holds nothing.
-        for wrong in (client.approve(run_id, "other"), client.settle(run_id, asked.call.id, took_effect=True)):
-            with pytest.raises(SekishoError, match=r"not pending|use approve or reject"):
-                await wrong
-        await client.approve(run_id, asked.call.id)
+        for wrong, message in (({"other": Approve()}, "not pending"), ({asked.id: TookEffect()}, "Approve")):
+            with pytest.raises(SekishoError, match=message):
+                await client.resume(run_id, wrong)
+        assert await client.resume(run_id, {asked.id: Approve()}) == run_id
         done = await client.result(run_id)
-        await client.approve(run_id, asked.call.id)
+        await client.resume(run_id, {asked.id: Approve()})
         assert (await client.result(run_id)).transcript == done.transcript
     assert (done.output, done.state["notified"]) == ("All done.", ["a", "b", "c"])
     assert effects(tmp_path / "books") == EFFECTS
@@ -70,15 +83,58 @@ async def test_rejecting_and_cancelling_paused_runs(pair, tmp_path):
     async with working:
         for run_id in ("rejected", "cancelled"):
             await client.start("Pay.", run_id=run_id, state={"books": str(tmp_path / "books")})
-        await client.reject("rejected", (await client.result("rejected")).pending[0].call.id)
+        await client.resume("rejected", {(await client.result("rejected")).pending[0].id: Reject()})
         assert (await client.result("rejected")).output == "Done."
         (asked,) = (await client.result("cancelled")).pending
         await client.cancel("cancelled")
         with pytest.raises(SekishoError, match="was cancelled"):
-            await client.approve("cancelled", asked.call.id)
+            await client.resume("cancelled", {asked.id: Approve()})
         await client.resume("cancelled")
         assert (await client.result("cancelled")).pending == (asked,)
     assert not effects(tmp_path / "books")
+
+
+async def test_approve_reject_and_settle_answer_by_the_id_of_the_call(pair, tmp_path):
+    def lose_the_response():
+        raise ConnectionResetError
+
+    async def asking(run_id):
+        return (await client.result(run_id)).pending[0].call.id
+
+    client, working = pair(cashier(None, lose_the_response, approval=True))
+    async with working:
+        for run_id in ("rejected", "paid"):
+            await client.start("Pay.", run_id=run_id, state={"books": str(tmp_path / "books")})
+        await client.reject("rejected", await asking("rejected"))
+        with pytest.raises(SekishoError, match="use approve or reject"):
+            await client.settle("paid", await asking("paid"), took_effect=True)
+        await client.approve("paid", await asking("paid"))
+        with pytest.raises(SekishoError, match="use settle"):
+            await client.approve("paid", await asking("paid"))
+        await client.settle("paid", await asking("paid"), took_effect=True)
+        assert [(await client.result(run_id)).output for run_id in ("rejected", "paid")] == ["Done."] * 2
+    assert len(effects(tmp_path / "books")) == 1
+
+
+async def test_deps_metadata_history_and_a_question_that_is_left_open(pair):
+    refund, model, seen = refunder(refunded := []), obeying(), []
+    refund.guard(lambda ctx: seen.append(ctx.deps))
+    agent, options = Agent(model, tools=[refund]), {"deps": lambda run: (run.run_id, run.metadata["tenant"])}
+    client, working = pair(agent, **options)
+    history = [User("Hello."), Reply("How can I help?")]
+    asked = await client.start("refund 900", thread="t", metadata={"tenant": "north"}, history=history)
+    async with working:
+        (question,) = (first := await client.result(asked)).pending
+    assert (first.status, question.role, refunded) == ("done", "staff", [])
+    assert [each.text for each in model.requests[0].messages] == ["Hello.", "How can I help?", "refund 900"]
+
+    await client.cancel(await client.start("refund 5", thread="t"))
+    _, working = pair(agent, **options)
+    async with working:
+        made = await client.resume(asked, answers := {question.id: Approve(by="aoi")})
+        assert (await client.result(made)).output == "Seen: Refunded 900."
+        assert await client.resume(asked, answers) == made != asked
+    assert (refunded, set(seen)) == ([900], {(asked, "north"), (made, "north")})
 
 
 class Total(BaseModel):
@@ -184,7 +240,7 @@ async def test_a_run_begun_without_temporal_goes_on_with_it(pair, tmp_path):
     paused = await local.arun("Pay.", state={"books": str(tmp_path / "books")})
     assert (await client.result(paused.run_id)).transcript == paused.transcript
     async with working:
-        await client.approve(paused.run_id, paused.pending[0].call.id)
+        await client.resume(paused.run_id, {paused.pending[0].id: Approve()})
         assert (await client.result(paused.run_id)).output == "Done."
 
 

@@ -96,3 +96,11 @@ def test_mistakes_are_named():
     triage.run("transfer_to_billing", thread="t")
     with pytest.raises(DefinitionError, match="was handed to billing"):
         triage.replace(handoffs=[]).run("Hello?", thread="t")
+
+
+def test_the_other_agents_first_tool_comes_before_its_others():
+    verify = tool(lambda: "Verified.", name="verify", summary="Check who it is.", effect="read")
+    model = ScriptedModel(call("refund", amount=5), call("verify"), call("refund", amount=6), "Done.")
+    billing = Agent(model, name="billing", tools=[verify, refunder(refunded := [])], first_tool=verify)
+    Agent(obeying(), handoffs=[billing]).run("transfer_to_billing")
+    assert offered(model.requests[0]) == ["verify"] and refunded == [6]

@@ -1,5 +1,6 @@
 """Approvals that outlive a message."""
 
+import asyncio
 import time
 
 import pytest
@@ -78,9 +79,7 @@ def test_the_customer_is_asked_now_and_two_other_roles_later():
 
 
 def test_an_answer_does_not_end_a_later_run_that_is_paused():
-    move = tool(lambda: "Moved.", name="move", summary="Change the address.")
-    move.guard(lambda ctx: ctx.require_approval("Sure?"))
-    agent = support(refunded := [], tools=[move])
+    agent = support(refunded := [], tools=[mover([])])
     asked = agent.run("refund 900", thread="t")
     paused = agent.run("move", thread="t")
     still = agent.resume(asked.run_id, {asked.pending[0].id: Approve()})
@@ -145,3 +144,40 @@ def test_a_question_that_has_expired_counts_as_rejected(wait, monkeypatch):
             agent.resume(asked.run_id, {question.id: Approve()})
         result = agent.resume(asked.run_id) if wait else agent.run("Well?", thread="t")
         assert result.pending == () and "Nobody answered in time" in str(result.transcript) and refunded == []
+
+
+def test_an_approver_that_answers_too_late_approves_nothing(monkeypatch):
+    def slowly(pending):
+        monkeypatch.setattr(time, "time", lambda: pending.expires)
+        return Approve()
+
+    result = support(refunded := [], expires_in=60).replace(approver=slowly).run("refund 900")
+    assert "Nobody answered in time" in result.output and refunded == []
+
+
+def mover(moved):
+    move = tool(lambda: moved.append(True), name="move", summary="Change the address.")
+    move.guard(lambda ctx: ctx.require_approval("Sure?"))
+    return move
+
+
+def test_an_old_answer_can_be_sent_again_beside_one_to_a_later_run():
+    agent = support(refunded := [], tools=[mover(moved := [])])
+    asked = agent.run("refund 900", thread="t")
+    agent.resume(asked.run_id, old := {asked.pending[0].id: Approve()})
+    paused = agent.run("move", thread="t")
+    done = agent.resume(paused.run_id, old | {paused.pending[0].id: Approve()})
+    assert (done.run_id, refunded, moved) == (paused.run_id, [900], [True])
+
+
+async def test_an_answer_does_not_revive_a_later_run_that_was_cancelled():
+    async def stall(request):
+        await asyncio.Event().wait()
+
+    agent = support(refunded := [])
+    asked = await agent.arun("refund 900", thread="t")
+    stalling = agent.replace(model=ScriptedModel(stall))
+    await stalling.cancel(cancelled := await stalling.start("refund 5", thread="t"))
+    made = await agent.aresume(asked.run_id, {asked.pending[0].id: Approve()})
+    assert made.run_id != cancelled and (await agent.journal.ainfo(cancelled)).status == "terminated"
+    assert (made.output, refunded) == ("Seen: Refunded 900.", [900])

@@ -117,5 +117,6 @@ async def _ask_approver(call: GatedCall, question: Question) -> bool:
     except Exception:
         log.exception("The approver failed, so the question stays open.")
         return False
-    run.add(decision, call.caller.parent)
+    too_late = questions.expiries([question])
+    run.add(too_late[0] if too_late else decision, call.caller.parent)
     return True

@@ -27,8 +27,8 @@ def first_tool_due(scope: AgentScope) -> bool:
     first, side = scope.config.first_tool, scope.conversation
     if first is None or first.name in scope.disabled or unmet_term(scope, first):
         return False
-    ids = (call.id for message in side.messages[side.turn_start :] for call in getattr(message, "calls", ()))
-    return not any(scope.ledger.calls[call_id].called for call_id in ids)
+    calls = (call for message in side.messages[side.turn_start :] for call in getattr(message, "calls", ()))
+    return not any(call.name == first.name and scope.ledger.calls[call.id].called for call in calls)
 
 
 def was_in_request(scope: AgentScope, name: str) -> bool:

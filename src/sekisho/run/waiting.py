@@ -33,18 +33,22 @@ def were_left_open(ledger: Ledger, keys: Collection[str]) -> bool:
 
 
 def run_to_answer_in(entries: Sequence[Entry], questions: Collection[str]) -> str | None:
-    """For questions that were left open, the run that made their calls again, or else the thread's latest."""
+    """For questions that were left open, the run that made their calls again, or else the thread's latest.
+
+    If a run after that asked one of the other questions, it is that run.
+    """
     asked: set[str] = set()  # The ids of their calls.
     waiting: set[str] = set()
-    latest = repeated_in = None
+    latest = answer_in = None
     for entry in entries:
         if begins_run(entry):
             latest = entry.run_id
-        elif type(entry) is Verdict and entry.call and entry.id in questions and not entry.pauses:
-            asked.add(entry.call.id)
+        elif type(entry) is Verdict and entry.call and entry.id in questions:
+            asked.update(() if entry.pauses else (entry.call.id,))
+            answer_in = answer_in and latest
         elif type(entry) is ToolResult and entry.status == "waiting" and entry.call_id in asked:
             waiting.add(entry.call_id)
         elif type(entry) is Reply and waiting.intersection(entry.repeats):
             waiting.difference_update(entry.repeats)
-            repeated_in = latest
-    return latest if waiting else repeated_in
+            answer_in = latest
+    return latest if waiting else answer_in
