@@ -7,7 +7,7 @@ from tests.simulator.arguments import FIRST, OUTPUTS, SECOND
 from tests.simulator.model import ScriptFollower
 from tests.simulator.people import approver_in
 from tests.simulator.rules import HOOKS, Verifier, guard_for, policy_for
-from tests.simulator.tools import LEAF_TIMEOUT, Code, Leaf, evaluation_of
+from tests.simulator.tools import LEAF_TIMEOUT, Code, Greeter, Leaf, evaluation_of
 
 
 def build_agent(process, *, has_approver):
@@ -39,11 +39,14 @@ def _own(name, tools, process):
     harness = [hook for hook in _hooks("", process) if hook.rule.only_for in ("", name)]
     harness += [Flow(untrusted=scenario.flow, private=scenario.flow)] if scenario.flow else []
     harness += [Verifier()] if scenario.verifier else []
+    first_tool = Greeter(process).greet if scenario.first_tool else None
+    own = [tools[plan.name] for plan in scenario.tools if plan.only_for in ("", name)]
     return {
         "name": name,
         "model": _models(process, name),
         "instructions": instructions if scenario.has_handoffs else name,
-        "tools": [tools[plan.name] for plan in scenario.tools if plan.only_for in ("", name)],
+        "tools": [*own, first_tool] if first_tool else own,
+        "first_tool": first_tool,
         "harness": harness,
         "context": _policies("", process),
     }

@@ -22,6 +22,7 @@ from tests.simulator.world import DISK_FULL, Process, World
 
 THREAD = "thread"
 MAX_PAUSES = 500
+MAX_INBOX_ROUNDS = 50
 MAX_SECONDS = 1_000_000
 
 
@@ -100,7 +101,7 @@ class Driver:
 
     async def empty_inbox(self):
         """Answer what was left open. A run can end before it has taken an answer up, and then resuming it does so."""
-        for _ in range(MAX_PAUSES if self.world.waiting else 0):
+        for _ in range(MAX_INBOX_ROUNDS if self.world.waiting else 0):
             pending, runs = list((await self.inbox()).values()), await self.run_ids()
             await self.see_through(None, pending)
             if not pending and runs == await self.run_ids():

@@ -102,6 +102,7 @@ class Generator:
             padding=self.maybe(0.7, "tokens", [3_000, 6_000, 12_000], 0),
             model_quirk=self.maybe(0.01, None, ["float usage", "lone surrogate"]),
             save_seconds=self.maybe(0.4, None, [0.003, 0.07], 0.0),
+            first_tool=self.chance(0.1),
             history=self.chance(0.2),
             faults=tuple(self.fault(moments) for _ in range(self.random.choice([0, 1, 1, 2, 3, 5]))),
             reactions=tuple(self.random.choices(list(REACTIONS), k=self.random.choice([0, 1, 1, 2, 3]))),

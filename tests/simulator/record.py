@@ -5,7 +5,10 @@ The transcript supplies only what nobody else can know: which calls were left wa
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+from tests.simulator.scenario import only_reads
 
 event = dataclass(slots=True, eq=False)
 
@@ -131,6 +134,11 @@ class Answered:
 
 
 @event
+class Greeted:
+    """The agent's first tool ran."""
+
+
+@event
 class Got:
     """`ctx.ask` returned."""
 
@@ -209,6 +217,14 @@ class Record:
 
     def all(self, kind):
         return self._by_kind.get(kind, [])
+
+    @cached_property
+    def parallel(self):
+        """Whether two calls can have been under way at once. Waiting reads of several replies are made again in one."""
+        repeated_reads = [
+            call for call in self.all(Asked) if call.repeats and only_reads(call.tool, self.scenario.plans)
+        ]
+        return self.scenario.parallel or len(repeated_reads) > 1
 
     def runs(self):
         """The events of each run."""

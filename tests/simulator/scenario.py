@@ -122,6 +122,7 @@ class Scenario:
     model_quirk: str | None = None  # "float usage" or "lone surrogate".
     save_seconds: float = 0.0
     history: bool = False
+    first_tool: bool = False
     # The rest applies only to the disturbed run.
     faults: tuple[Fault, ...] = ()
     reactions: tuple[str, ...] = ()  # To each pause in turn. See `reactions.py`.

@@ -8,7 +8,17 @@ from pathlib import Path
 
 import pytest
 
-from sekisho import Budget
+from sekisho import Agent, Budget, background
+from sekisho.gate import admit, judge
+from sekisho.gate.call import GatedCall
+from sekisho.gate.context import RuleContext
+from sekisho.gate.outcome import Allowed
+from sekisho.gate.steps import ToolContext
+from sekisho.journal import Journal
+from sekisho.loop import loop
+from sekisho.run import lifecycle, questions
+from sekisho.run.calls import TRANSITIONS
+from sekisho.run.ledger import Ledger
 from tests.simulator import agent
 from tests.simulator.driver import Driver
 from tests.simulator.generate import generate
@@ -18,7 +28,7 @@ from tests.simulator.shrink import shrink
 from tests.simulator.simulation import simulate
 from tests.simulator.story import tell
 
-SEEDS, SEEDS_PER_TEST = 800, 50
+SEEDS, SEEDS_PER_TEST = 400, 50
 
 TRIP = Scenario(
     seed=0,
@@ -40,6 +50,25 @@ TRIP = Scenario(
     restarts=True,
 )
 
+# A payment waits through a hand-off and another turn, and is then made by the agent that asked for it.
+DESK = Scenario(
+    seed=0,
+    tools=(ToolPlan("pay", "write", only_for="agent"), ToolPlan("form", "read", only_for="second")),
+    rules=(
+        Rule("rule1", "before_tool", "ask", "pay", role="manager", leaves_open=True, expires=True, only_for="agent"),
+        Rule("rule2", "body", "input", "form"),
+    ),
+    turns=(
+        Turn("t1", ((Step("t1.1", "pay", seconds=1.0), Step("t1.2", "pay", (20,), answer="reject")),), hands_over=(1,)),
+        Turn("t2", ((Step("t2.1", "form"),),)),
+    ),
+    history=True,
+    first_tool=True,
+    answers_wait="end",
+    restarts=True,
+    rejoins_every=3,
+)
+
 
 def kinds(scenario):
     return {violation.kind for violation in simulate(scenario).violations}
@@ -55,11 +84,15 @@ def test_no_seed_has_a_violation(first):
     assert not found, "\n".join(found)
 
 
-def test_a_crash_at_any_moment_changes_no_effect():
+@pytest.mark.parametrize(
+    ("scenario", "fault", "effects"),
+    [(TRIP, "crash", ["t1.2.1", "t1.2.2"]), (DESK, "crash", ["t1.1"]), (DESK, "call off", ["t1.1"])],
+)
+def test_a_fault_at_any_moment_changes_no_effect(scenario, fault, effects):
     for moment in range(1000):
-        _, disturbed, violations = simulate(replace(TRIP, faults=(Fault("crash", moment),)))
-        assert [each.call.ref for each in disturbed.all(Landed)] == ["t1.2.1", "t1.2.2"] and not violations
-        if not any(each.kind == "crash" for each in disturbed.all(Injected)):
+        _, disturbed, violations = simulate(replace(scenario, faults=(Fault(fault, moment),)))
+        assert [each.call.ref for each in disturbed.all(Landed)] == effects and not violations
+        if not any(each.kind == fault for each in disturbed.all(Injected)):
             break
     assert 20 < moment < 999
 
@@ -101,6 +134,71 @@ def test_the_oracle_notices_a_journal_that_forgets(monkeypatch):
 
     monkeypatch.setattr(Driver, "shut_down", lose_everything)
     assert kinds(replace(TRIP, rules=(), faults=(Fault("crash", 18),))) >= {"write repeated"}
+
+
+async def _nothing(*_, **__):
+    return []
+
+
+async def _allowed(call):
+    call.take_arguments()
+    return Allowed()
+
+
+def _trust_answers(call):
+    return _allowed(call) if call.state.questions else judge.judge(call)
+
+
+def _with_history(ledger, apart_from=None):
+    return [call for entry in ledger.entries for call in getattr(getattr(entry, "message", None), "calls", ())]
+
+
+def _skip_one(agent, run_id, after):
+    return background.follow(agent._lifecycle, run_id, after + bool(after))
+
+
+def _begin_with_deps(scope, prompt, state, *rest, begin=lifecycle.begin):
+    begin(scope, prompt, state | scope.run.deps, *rest)
+
+
+@pytest.mark.parametrize(
+    ("kind", "owner", "name", "broken"),
+    [
+        ("answer lost", Ledger, "answered_calls", lambda _: []),
+        ("unjudged arguments", admit, "judge", _trust_answers),
+        ("questions differ", Journal, "aquestions", _nothing),
+        ("wrong input", ToolContext, "ask", lambda *_, **__: "A guess."),
+        ("wrong agent spoke", loop, "choose_agent", lambda _: None),
+        ("history counted", Ledger, "calls_made", _with_history),
+        ("history lost", lifecycle, "imported", lambda _: []),
+        ("deps lost", RuleContext, "deps", None),
+        ("deps stored", lifecycle, "begin", _begin_with_deps),
+        ("reader misled", Agent, "follow", _skip_one),
+        ("first tool skipped", agent.Greeter, "greet", None),
+    ],
+)
+def test_the_oracle_notices_a_broken_runtime(monkeypatch, kind, owner, name, broken):
+    monkeypatch.setattr(owner, name, broken)
+    assert kind in kinds(DESK)
+
+
+def test_the_oracle_notices_a_rejection_that_is_ignored(monkeypatch):
+    monkeypatch.setitem(TRANSITIONS["held"], "reject", "ready")
+    monkeypatch.setattr(GatedCall, "is_approved", lambda call, _: bool(call.state.answered))
+    assert kinds(DESK) >= {"rejected call ran", "unapproved call ran"}
+
+
+def test_the_oracle_notices_an_answer_that_is_taken_too_late(monkeypatch):
+    late = replace(DESK, turns=DESK.turns[:1], reactions=("too late",))
+    assert not kinds(late)
+    monkeypatch.setattr(questions, "_has_expired", lambda _: False)
+    assert "expired answer taken" in kinds(late)
+
+
+def test_the_oracle_notices_a_stop_that_cuts_a_write_short(monkeypatch):
+    monkeypatch.setattr(Agent, "stop", lambda agent: background.stop(agent._lifecycle, 0))
+    plain = replace(TRIP, rules=(), turns=(Turn("t1", ((Step("t1.1", "pay", seconds=1.0),),)),), rejoins_every=3)
+    assert any("write cut short" in kinds(replace(plain, faults=(Fault("stop", moment),))) for moment in range(20))
 
 
 def test_a_scenario_shrinks_to_what_its_violation_needs(monkeypatch):

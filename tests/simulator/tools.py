@@ -9,7 +9,7 @@ import httpx2
 from sekisho import Content, Context, File, ToolError, UncertainError, tool
 from tests.simulator import rules
 from tests.simulator.arguments import Price, Receipt, arguments_for
-from tests.simulator.record import Ended, Landed, Recovered, Started, canary, labels_in
+from tests.simulator.record import Ended, Greeted, Landed, Recovered, Started, canary, labels_in
 
 LEAF_TIMEOUT = 5
 
@@ -57,6 +57,16 @@ class ToolCode:
         for rule in self.world.scenario.rules_at(self.plan.name, "body"):
             await rules.apply(rule, self.process, {"ref": ref, "amounts": amounts}, ctx)
         self.process.note(Started(self.world.calls[ref], self.plan.name, tuple(amounts), price and price.cents))
+
+
+class Greeter:
+    def __init__(self, process):
+        self.process = process
+
+    @tool(effect="read")
+    async def greet(self) -> None:
+        """Come first."""
+        self.process.note(Greeted())
 
 
 class Leaf(ToolCode):

@@ -13,7 +13,7 @@ def budgets_hold(record):
 
         # A request whose reply was lost is sent again, as the same step. Beside others, it may lose its turn instead.
         steps = len({(shown.conversation, shown.number) for shown in requests})
-        may_lose_turns = scenario.parallel and any(type(event) is Interrupted for event in events)
+        may_lose_turns = record.parallel and any(type(event) is Interrupted for event in events)
         if steps > (scenario.max_steps or steps) and not may_lose_turns:
             yield "steps passed", f"{prompted.turn} took {steps} steps of {scenario.max_steps}."
 

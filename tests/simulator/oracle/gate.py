@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tests.simulator.arguments import CAP, DOLLARS, EDITED
-from tests.simulator.record import Answered, Asked, Interrupted, Judged, Started
+from tests.simulator.record import Answered, Asked, Greeted, Interrupted, Judged, Started
 
 BEFORE = ("guard", "before_tool")
 
@@ -117,8 +117,21 @@ def terminate_ends_the_run(record):
                 ended_by, asked_since = None, set()
             elif ended_by and type(event) is Asked and not event.inside:
                 asked_since.add(event)
-            elif ended_by and type(event) is Started and (event.call in asked_since or not record.scenario.parallel):
+            elif ended_by and type(event) is Started and (event.call in asked_since or not record.parallel):
                 yield "ran after terminate", f"{event.call.id} started after {ended_by} ended the run."
 
 
-CHECKS = [rules_are_obeyed, arguments_arrive_as_sent, flow_holds, batches_are_judged_first, terminate_ends_the_run]
+def the_first_tool_comes_first(record):
+    for events in record.runs() if record.scenario.first_tool else ():
+        if type(first := next((each for each in events if type(each) in (Greeted, Started)), None)) is Started:
+            yield "first tool skipped", f"{first.call.id} started before the first tool of its run."
+
+
+CHECKS = [
+    the_first_tool_comes_first,
+    rules_are_obeyed,
+    arguments_arrive_as_sent,
+    flow_holds,
+    batches_are_judged_first,
+    terminate_ends_the_run,
+]

@@ -62,7 +62,7 @@ def disabled_tools_stay_so(record):
     if not any(rule.action == "disable" for rule in record.scenario.rules):
         return
     for prompted, *events in record.runs():
-        switches, entered = Switches(prompted.turn, record.scenario.parallel), set()
+        switches, entered = Switches(prompted.turn, record.parallel), set()
         for event in events:
             switches.take(event)
             if type(event) is Shown:

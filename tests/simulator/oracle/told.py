@@ -95,7 +95,7 @@ def answers_are_passed_on(record):
     edited = {each.call.id for each in record.all(Landed) if each.amounts == (EDITED,)}
     for call, result, shown in results(record):
         was_rejected = call.origin in latest and latest[call.origin].answer == "reject" and not record.all(Injected)
-        if was_rejected and result.status == "denied" and REJECTION not in result.text and not record.scenario.parallel:
+        if was_rejected and result.status == "denied" and REJECTION not in result.text and not record.parallel:
             yield "rejection unexplained", f"{call.id} was rejected with a reason, and says: {result.text}"
         if call.id in edited and result.status == "ok" and str(EDITED) not in text_of(shown.request):
             yield "edit untold", f"{call.id} ran with edited arguments, and says: {result.text}"
