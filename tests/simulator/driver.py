@@ -23,7 +23,7 @@ from tests.simulator.world import DISK_FULL, Process, World
 THREAD = "thread"
 MAX_PAUSES = 500
 MAX_INBOX_ROUNDS = 50
-MAX_SECONDS = 1_000_000
+MAX_SECONDS = 3_000  # For one request, in simulated time.
 
 
 class Stopped(Exception):
@@ -180,7 +180,8 @@ class Driver:
 
     async def request(self, agent, answers):
         process, output, in_background = self.process, OUTPUTS[self.scenario.output], self.scenario.rejoins_every
-        runs, process.lost_a_save = await self.run_ids(), False
+        needs_journal = self.world.waiting or self.scenario.history  # Else the only run that matters is the turn's.
+        runs, process.lost_a_save = await self.run_ids() if needs_journal else [self.turn.ref], False
         if answers is None and self.turn and self.turn.ref not in runs[1:]:
             run_id = self.turn.ref  # This starts the run or, if the journal has it, resumes it.
             self.started_here.add(run_id)

@@ -109,7 +109,7 @@ class Generator:
             restarts=self.chance(0.6),
             approver=self.chance(0.2),
             answers_wait=self.maybe(0.6, "leave open", ["turn", "end"], ""),
-            rejoins_every=self.maybe(1, "background", [1, 3, 10], 0),
+            rejoins_every=self.maybe(1, "background", [5, 13, 40], 0),
         )
 
     def add_tools(self):

@@ -27,10 +27,11 @@ VERDICTS = {
 
 async def apply(rule, process, args, ctx):
     ref, amounts = ref_of(args), amounts_of(args, process.scenario)
-    process.check_context(ctx, ctx.calls)
+    process.check_context(ctx, calls := ctx.calls)
     expires_in = EXPIRES_IN if rule.expires else None
     fires = _measure(rule, amounts, ctx) > rule.over
-    reason = f"[{rule.name} after {len(ctx.calls)} calls]" if rule.action == "quote" else f"[{rule.name}]"
+    made = [call for call in calls if call.args]  # A price that a first tool moved could never be approved later.
+    reason = f"[{rule.name} after {len(made)} calls]" if rule.action == "quote" else f"[{rule.name}]"
     process.note(Judged(process.world.calls[ref], rule, amounts, VERDICTS[rule.action] if fires else "allow", reason))
     match fires and rule.action:
         case "ask" | "quote":
