@@ -30,13 +30,13 @@ from sekisho.run.lifecycle import Lifecycle
 from sekisho.run.start import NewRun
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Terms, Tool, ToolLike, to_tool
-from sekisho.transcript import Delta, Entry, File, Message, Usage
+from sekisho.transcript import Delta, Entry, File, Message, Printed, Usage
 
 T = TypeVar("T", default=Any)
 Out = TypeVar("Out", default=Any, covariant=True)
 State = TypeVar("State", default=Any, covariant=True)
-Events: TypeAlias = AsyncIterator[Entry | Delta | Result[Out, State]]
-Drafts: TypeAlias = AsyncIterator[Entry | Delta | Partial[Out] | Result[Out, State]]
+Events: TypeAlias = AsyncIterator[Entry | Delta | Printed | Result[Out, State]]
+Drafts: TypeAlias = AsyncIterator[Entry | Delta | Printed | Partial[Out] | Result[Out, State]]
 
 
 class RunOptions(TypedDict, total=False):
@@ -229,6 +229,7 @@ class Agent(Generic[Out, State]):
     ) -> Drafts[Any, State]:
         """Run, yielding each entry and each `Delta` of text, and last the `Result`. Closing it cancels the run.
 
+        What a sandbox prints comes as `Printed`.
         With `partial`, a typed answer is also yielded as a `Partial` while it is being written.
         """
         new = NewRun(prompt, state, thread, run_id, output, files, deps, metadata, history)
@@ -398,7 +399,7 @@ class Agent(Generic[Out, State]):
 
 
 def _events(opener: background.Opener, partial: bool) -> AsyncIterator[Any]:
-    async def work(report: Callable[[Entry | Delta | Partial], None]) -> Result[Any, Any]:
+    async def work(report: Callable[[Entry | Delta | Printed | Partial], None]) -> Result[Any, Any]:
         async with opener(report) as scope:
             if partial:
                 scope.run.listener = PartialReader(scope.output, report)

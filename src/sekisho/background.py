@@ -17,7 +17,7 @@ from sekisho.run import lifecycle
 from sekisho.run.lifecycle import POLL_SECONDS, Lifecycle
 from sekisho.run.run import Halted, Listener, Run, log
 from sekisho.run.scope import AgentScope
-from sekisho.transcript import Delta, Entry, run_starts
+from sekisho.transcript import Delta, Entry, Printed, run_starts
 
 Opener = Callable[[Listener], AbstractAsyncContextManager[AgentScope]]
 
@@ -61,8 +61,8 @@ class BackgroundRun:
             log.error("Run %s failed. It can be resumed.", self.scope.run.id, exc_info=error)
         self._wake()
 
-    def _hear(self, event: Entry | Delta) -> None:
-        if self.scope is None:
+    def _hear(self, event: Entry | Delta | Printed) -> None:
+        if self.scope is None or isinstance(event, Printed):  # A follower may be a client, and no hook has seen it.
             return
         if isinstance(event, Delta):
             self._deltas.append((len(self.scope.ledger.entries) - self._first, event))

@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 
 from sekisho.errors import ToolError
 from sekisho.run.output import Output
-from sekisho.transcript import Delta, Entry, Requested
+from sekisho.transcript import Delta, Entry, Printed, Requested
 
 T = TypeVar("T", default=Any, covariant=True)
 
@@ -30,7 +30,7 @@ class Partial(Generic[T]):
 class PartialReader:
     """A listener that passes each event on, and after a piece of the answer also what the pieces add up to."""
 
-    def __init__(self, output: Output, report: Callable[[Entry | Delta | Partial], None]) -> None:
+    def __init__(self, output: Output, report: Callable[[Entry | Delta | Printed | Partial], None]) -> None:
         self._output, self._report = output, report
         self._start_over()
 
@@ -39,7 +39,7 @@ class PartialReader:
         self._length = self._read_at = 0
         self._data: Any = None
 
-    def __call__(self, event: Entry | Delta) -> None:
+    def __call__(self, event: Entry | Delta | Printed) -> None:
         self._report(event)
         if event.parent or self._output.spec is None:
             return

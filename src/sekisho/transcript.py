@@ -28,6 +28,7 @@ __all__ = [
     "Message",
     "OutputSpec",
     "Prepared",
+    "Printed",
     "Reply",
     "Requested",
     "Resumed",
@@ -497,6 +498,15 @@ AnyEntry = (
     | Summary
     | Finished
 )
+
+
+class Printed(Record, frozen=True):
+    """A piece of what a sandboxed program prints, while it runs. It is an event only, which no hook has seen."""
+
+    text: str
+    stream: Literal["stdout", "stderr"] = "stdout"
+    call_id: str = ""
+    parent: str = ""
 
 
 class Delta(Record, frozen=True):

@@ -20,7 +20,7 @@ from sekisho.cli.screen import Screen
 from sekisho.cli.text import one_line
 from sekisho.concurrency import ctrl_c
 from sekisho.models import Local
-from sekisho.transcript import Delta, Entry, Resumed, Started, ToolResult
+from sekisho.transcript import Delta, Entry, Printed, Resumed, Started, ToolResult
 
 
 class RunDriver:
@@ -98,7 +98,7 @@ class RunDriver:
                 raise UsageError(str(error)) from None
             raise
 
-    async def _follow(self, run_id: str, events: AsyncIterator[Entry | Delta | Result[Any]]) -> Result[Any]:
+    async def _follow(self, run_id: str, events: AsyncIterator[Entry | Delta | Printed | Result[Any]]) -> Result[Any]:
         task = asyncio.current_task()
         ctrl_c.set(lambda: bool(task and task.cancelling()))  # Nothing else cancels it.
         # Stdout is for the answer, whatever the agent's own tools print.

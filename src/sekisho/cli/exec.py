@@ -12,6 +12,7 @@ from sekisho.cli.failure import Exit, UsageError, as_usage_error
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_json, as_text
 from sekisho.sandbox import Engine, Execution, JavaScript, Python, Shell
+from sekisho.transcript import Printed
 
 ENGINES = {"python": Python, "javascript": JavaScript, "shell": Shell}
 SUFFIXES = {".js": "javascript", ".mjs": "javascript", ".sh": "shell", ".bash": "shell"}
@@ -33,11 +34,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     engine, files = _engine(args), attachments.read(args.file)
+    out, errors = Screen(sys.stdout), Screen(sys.stderr)
+
+    def show(printed: Printed) -> None:
+        (out if printed.stream == "stdout" else errors).write(printed.text)
+
     with as_usage_error(ValueError):  # An input that cannot be a variable.
-        execution = engine.execute(_source(args), args.inputs, files=files)
-    errors = Screen(sys.stderr)
+        execution = engine.execute(_source(args), args.inputs, files=files, on_output=None if args.json else show)
     if not args.json:
-        _show(execution, Screen(sys.stdout), errors)
+        _show_ending(execution, out, errors)
     saved = [] if args.workspace else outputs.save(execution.files, args.out, errors)
     if args.json:
         names = [Path(args.workspace, file.name) for file in execution.files] if args.workspace else saved
@@ -72,9 +77,7 @@ def _source(args: argparse.Namespace) -> str:
         raise UsageError(f"The program is not UTF-8, from byte {error.start:,}. Save it as UTF-8.") from None
 
 
-def _show(execution: Execution, out: Screen, errors: Screen) -> None:
-    out.write(execution.stdout)
-    errors.write(execution.stderr)
+def _show_ending(execution: Execution, out: Screen, errors: Screen) -> None:
     if execution.value is not None:
         out.line("\n" if execution.stdout[-1:] not in "\n" else "", as_text(execution.value))
     if execution.error:

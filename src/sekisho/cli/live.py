@@ -13,9 +13,10 @@ from sekisho.cli.markdown import Prose, split_settled
 from sekisho.cli.progress import ProgressPrinter
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import one_line, spend, visible
-from sekisho.transcript import Called, Delta, Disabled, Entry, Labelled, Reply, Requested, ToolResult
+from sekisho.transcript import Called, Delta, Disabled, Entry, Labelled, Printed, Reply, Requested, ToolResult
 
 MAX_DRAFT_CHARS = 8000  # More than a screen holds.
+GLIMPSE_LINES = 5
 
 
 class LiveView:
@@ -28,13 +29,17 @@ class LiveView:
         self.model_is_embedded = False  # Such a model has to be loaded before its first reply.
         self._replies = replies
         self._draft = ""  # What has streamed and is not yet printed for good.
+        self._printed = ""  # The latest output of the programs that are running.
         self._reply_was_streamed = self._has_streamed = False
         self._running: dict[str, str] = {}
         self._live: Live | None = None
         self._spinner = Spinner("dots", style="cyan")
         self._doing, self._since = "", 0.0
 
-    def show(self, event: Entry | Delta) -> None:
+    def show(self, event: Entry | Delta | Printed) -> None:
+        if isinstance(event, Printed):
+            self._printed = (self._printed + event.text)[-MAX_DRAFT_CHARS:]
+            return
         if isinstance(event, Delta):
             if not self._has_streamed:
                 self._has_streamed, self._doing = True, "Thinking"
@@ -54,6 +59,7 @@ class LiveView:
         """Leave the terminal as it was, with whatever had been said so far."""
         self._end_reply()
         self._running.clear()
+        self._printed = ""
         self._set_activity("")
 
     def _activity(self, entry: Entry) -> str:
@@ -69,6 +75,7 @@ class LiveView:
                 self._running[entry.call.id] = entry.call.name
             case ToolResult():
                 self._running.pop(entry.call_id, None)
+                self._printed = self._printed if self._running else ""
             case Labelled() | Disabled():  # These come in the middle of a tool's work.
                 pass
             case _:
@@ -115,6 +122,8 @@ class LiveView:
             # What scrolls off the screen could not be drawn over.
             for row in [[], *rows][-max(console.height - 3, 1) if as_prose else -5 :]:
                 yield from (*row, Segment.line())
+        for line in self._printed.splitlines()[-GLIMPSE_LINES:]:
+            yield Text(visible(line), "dim", no_wrap=True, overflow="ellipsis")
         spent = f" · {spend(self.usage)}" if self.usage.requests else ""
         self._spinner.text = Text(f"{self._doing} · {time.monotonic() - self._since:.0f} s{spent}", "dim")
         yield self._spinner

@@ -29,7 +29,7 @@ from sekisho.tools.classes import adapter_for
 from sekisho.tools.content import restore
 from sekisho.tools.contract import Tool, ToolLike, to_tool
 from sekisho.tools.data import sets_sorted
-from sekisho.transcript import Call, WorkspaceChange
+from sekisho.transcript import Call, Printed, WorkspaceChange
 
 T = TypeVar("T")
 Gate = Callable[[Sequence[GatedCall]], Awaitable[None]]
@@ -41,7 +41,18 @@ MAX_STEPS = 100_000
 class ToolContext(RuleContext):
     """A tool that is entered again sees the run as it did the first time, until it gets past its finished steps."""
 
-    __slots__ = ("_call", "_closed", "_gate", "_inputs", "_interrupted", "_seen", "_tasks", "_undo", "undoing")
+    __slots__ = (
+        "__weakref__",
+        "_call",
+        "_closed",
+        "_gate",
+        "_inputs",
+        "_interrupted",
+        "_seen",
+        "_tasks",
+        "_undo",
+        "undoing",
+    )
 
     def __init__(self, call: GatedCall, gate: Gate, *, afresh: bool = False) -> None:
         scope, state = call.scope, call.state
@@ -94,6 +105,9 @@ class ToolContext(RuleContext):
         self._stop_if_rejected()
         self.ruling.verdicts.append(wanted)
         raise Interrupt
+
+    def _printed(self, printed: Printed) -> None:
+        self.owner.run.tell_from_any_thread(printed.replace(call_id=self._call.id, parent=self._call.caller.parent))
 
     def _keep_workspace(self, change: WorkspaceChange) -> None:
         self._call.workspace = change

@@ -16,10 +16,10 @@ from sekisho.run.config import Observer
 from sekisho.run.ledger import Ledger
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Tool
-from sekisho.transcript import Call, Delta, Entry, File, Pending, Reply
+from sekisho.transcript import Call, Delta, Entry, File, Pending, Printed, Reply
 
 E = TypeVar("E", bound=Entry)
-Listener = Callable[[Entry | Delta], None]
+Listener = Callable[[Entry | Delta | Printed], None]
 
 log = logging.getLogger("sekisho")
 
@@ -106,6 +106,12 @@ class Run:
             self.loop.call_soon_threadsafe(self.add_from_any_thread, entry, parent)
         elif not self.ledger.conversations[""].finished:  # A thread that timed out can outlive the run.
             self.add(entry, parent)
+
+    def tell_from_any_thread(self, event: Printed) -> None:
+        if self.listener and threading.get_ident() != self._loop_thread:
+            self.loop.call_soon_threadsafe(self.listener, event)
+        elif self.listener:
+            self.listener(event)
 
     async def save(self) -> None:
         """Return once all that was added is durable. If it cannot be made so, the run halts."""

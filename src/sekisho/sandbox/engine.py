@@ -1,7 +1,8 @@
 """The one protocol of all engines. An engine supplies a `SessionRunner`, and gets sessions and a tool from here."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from sekisho import forks
@@ -12,8 +13,9 @@ from sekisho.sandbox.pool import SessionPool, default_size
 from sekisho.sandbox.records import Execution, Guard, SandboxError
 from sekisho.sandbox.tool import CodeTool
 from sekisho.tools import Tool
-from sekisho.transcript import Effect, File
+from sekisho.transcript import Effect, File, Printed
 
+PATIENCE = 600  # seconds; a loop that has been stopped would never answer
 FORKED = "This ran in a new sandbox: earlier variables and temporary files stayed with the process that forked."
 
 
@@ -56,15 +58,32 @@ class Engine(ABC):
         """A run of executions that share variables and files. Use it in `with` or `async with`."""
         return Session(self)
 
-    def execute(self, code: str, inputs: Mapping[str, Any] | None = None, *, files: Files = ()) -> Execution:
-        """Run a program in a fresh sandbox. `inputs` become its variables, and `files` go into its workspace."""
-        with self.session() as session:
-            return session._run(new_job(code, inputs, files, last=True))
+    def execute(
+        self,
+        code: str,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        files: Files = (),
+        on_output: Callable[[Printed], object] | None = None,
+    ) -> Execution:
+        """Run a program in a fresh sandbox. `inputs` become its variables, and `files` go into its workspace.
 
-    async def aexecute(self, code: str, inputs: Mapping[str, Any] | None = None, *, files: Files = ()) -> Execution:
+        `on_output` is given what it prints, while it runs. If that raises, the program is stopped.
+        """
+        with self.session() as session:
+            return session._run(new_job(code, inputs, files, last=True), on_output)
+
+    async def aexecute(
+        self,
+        code: str,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        files: Files = (),
+        on_output: Callable[[Printed], object] | None = None,
+    ) -> Execution:
         """`execute` for async code. Cancelling it stops the program."""
         async with self.session() as session:
-            return await session._arun(new_job(code, inputs, files, last=True))
+            return await session._arun(new_job(code, inputs, files, last=True), on_output)
 
     def as_tool(
         self,
@@ -98,6 +117,16 @@ class Engine(ABC):
             pool.get().close()
 
 
+def _on_this_loop(on_output: Callable[[Printed], object]) -> Callable[[Printed], object]:
+    """For the thread that runs a program. It waits for each call, and so gets what that raises."""
+    loop = asyncio.get_running_loop()
+
+    async def call(printed: Printed) -> None:
+        on_output(printed)
+
+    return lambda printed: asyncio.run_coroutine_threadsafe(call(printed), loop).result(PATIENCE)
+
+
 class Session:
     """Executions that share an interpreter and a workspace. They run one at a time."""
 
@@ -105,21 +134,42 @@ class Session:
         self._sandbox = forks.PerProcess(engine._new_sandbox)
         self._closed = self._used = False
 
-    def execute(self, code: str, inputs: Mapping[str, Any] | None = None, *, files: Files = ()) -> Execution:
+    def execute(
+        self,
+        code: str,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        files: Files = (),
+        on_output: Callable[[Printed], object] | None = None,
+    ) -> Execution:
         """Run a program that sees what earlier ones left."""
-        return self._run(new_job(code, inputs, files))
+        return self._run(new_job(code, inputs, files), on_output)
 
-    async def aexecute(self, code: str, inputs: Mapping[str, Any] | None = None, *, files: Files = ()) -> Execution:
+    async def aexecute(
+        self,
+        code: str,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        files: Files = (),
+        on_output: Callable[[Printed], object] | None = None,
+    ) -> Execution:
         """`execute` for async code. Cancelling it stops the program, and the variables are lost."""
-        return await self._arun(new_job(code, inputs, files))
+        return await self._arun(new_job(code, inputs, files), on_output)
 
-    def _run(self, job: SandboxJob) -> Execution:
+    def _run(self, job: SandboxJob, on_output: Callable[[Printed], object] | None) -> Execution:
         sandbox, notes = self._here()
-        return self._noted(sandbox.execute(job), notes)
+        job.output.listener = on_output
+        execution = self._noted(sandbox.execute(job), notes)
+        job.output.finish(execution)
+        return execution
 
-    async def _arun(self, job: SandboxJob) -> Execution:
+    async def _arun(self, job: SandboxJob, on_output: Callable[[Printed], object] | None) -> Execution:
         sandbox, notes = self._here()
-        return self._noted(await sandbox.aexecute(job), notes)
+        job.output.listener = on_output and _on_this_loop(on_output)
+        execution = self._noted(await sandbox.aexecute(job), notes)
+        job.output.listener = on_output
+        job.output.finish(execution)
+        return execution
 
     def _here(self) -> tuple[LiveSandbox, tuple[str, ...]]:
         """This process's sandbox, and a note if the earlier programs ran in another's."""

@@ -3,15 +3,15 @@
 import keyword
 import os
 import threading
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import msgspec
 
 from sekisho.sandbox.records import Execution
-from sekisho.transcript import File
+from sekisho.transcript import File, Printed
 
 MAX_JOB = 64 << 20
 TICK = 0.05  # how soon a runner notices `stop`
@@ -39,6 +39,24 @@ class StopSignal(threading.Event):
             raise Stopped
 
 
+class OutputRelay:
+    """Tells a listener what a program prints. The pieces of a stream add up to what its `Execution` has."""
+
+    def __init__(self, listener: Callable[[Printed], object] | None = None) -> None:
+        self.listener = listener
+        self._told = {"stdout": 0, "stderr": 0}
+
+    def tell(self, stream: Literal["stdout", "stderr"], text: str) -> None:
+        if text and self.listener:
+            self._told[stream] += len(text)
+            self.listener(Printed(text, stream))
+
+    def finish(self, execution: Execution) -> None:
+        """Tell the rest: the end of a flood, or all that a remote engine returned."""
+        self.tell("stdout", execution.stdout[self._told["stdout"] :])
+        self.tell("stderr", execution.stderr[self._told["stderr"] :])
+
+
 @dataclass
 class SandboxJob:
     code: str
@@ -48,6 +66,8 @@ class SandboxJob:
     tools: dict[str, dict[str, Any]] = field(default_factory=dict)
     stop: StopSignal = field(default_factory=StopSignal)
     removed: Collection[str] = ()  # the engine's files that its thread has deleted
+    output: OutputRelay = field(default_factory=OutputRelay)
+    for_model: bool = False  # who is shown only part of a long output
 
 
 class BlockedProgram(Protocol):

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Hashable
 from dataclasses import dataclass, field
 
 from sekisho.concurrency import in_thread
-from sekisho.sandbox.job import TICK, BlockedProgram, StopSignal
+from sekisho.sandbox.job import TICK, BlockedProgram, OutputRelay, StopSignal
 from sekisho.sandbox.live import LiveSandbox
 
 
@@ -22,6 +22,7 @@ class ProgramProgress:
     call_id: str
     code: str
     stop: StopSignal
+    output: OutputRelay
     notes: tuple[str, ...]
     answered: list[bytes] = field(default_factory=list)  # its tool calls so far, as JSON, which no tool can change
     attempts: int = 0  # how often the transcript had entered the call, at its last pause

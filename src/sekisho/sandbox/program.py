@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from sekisho.sandbox.archive import OutputArchive, Spool
 from sekisho.sandbox.interpreter import (
     MAX_CALLS,
     MAX_CONNECTIONS,
@@ -41,9 +42,16 @@ class LocalProgram:
         policy: SandboxPolicy,
         changes: FileChanges,
         notes: tuple[str, ...],
+        archive: OutputArchive | None,
     ) -> None:
         self._interpreter, self._policy, self._changes, self._notes = interpreter, policy, changes, notes
         self._stop, self._last = job.stop, job.last
+        self._relay, self._archive = job.output, archive
+        self._spools: dict[str, Spool] = {}
+        if archive:
+            for name, buffer in ("stdout", interpreter.stdout), ("stderr", interpreter.stderr):
+                self._spools[name] = archive.new_spool()
+                buffer.copy_to = self._spools[name].add
         self._seconds_left, self._calls_left = policy.timeout, MAX_CALLS
         self._connections_left = MAX_CONNECTIONS
         self._connection: Connection | None = None  # what `call` is about, if that is no tool
@@ -58,7 +66,7 @@ class LocalProgram:
 
     def answer(self, message: dict[str, Any]) -> "Execution | LocalProgram":
         try:
-            report = self._exchange(message, self._stop.check)
+            report = self._exchange(message, self._tell_and_check)
         except InterpreterEnded as ended:
             self._interpreter.kill()
             status, error = explain(ended.why, self._interpreter, self._policy)
@@ -80,13 +88,22 @@ class LocalProgram:
             report.error = f"{report.error or ''}\n{explain('memory', self._interpreter, self._policy)[1]}".lstrip()
         return self._execution(report.status, report.value, report.error)
 
+    def _tell_and_check(self) -> None:
+        self._tell()
+        self._stop.check()
+
+    def _tell(self) -> None:
+        if self._relay.listener:
+            self._relay.tell("stdout", self._interpreter.stdout.news())
+            self._relay.tell("stderr", self._interpreter.stderr.news())
+
     def _pass_on_ctrl_c(self, cause: BaseException) -> None:
         """A program that has not ended soon afterwards is killed, as it is by a second Ctrl-C."""
         try:
             self._interpreter.interrupt()
             deadline = time.monotonic() + CTRL_C_SECONDS
             while isinstance(
-                report := next_message(self._interpreter, lambda: None, deadline, Done | ToolCall), ToolCall
+                report := next_message(self._interpreter, self._tell, deadline, Done | ToolCall), ToolCall
             ):
                 self._deliver({"interrupt": True})
             if not isinstance(report, Done):
@@ -182,7 +199,10 @@ class LocalProgram:
         notes = self._notes + self._end_connections() + self._interpreter.audit()
         self.audited = self.loss_told or self._last
         files, left_out = self._changes.collect()
-        return Execution(status, *self._take_output(), value, error, files, notes + left_out)
+        execution = Execution(status, *self._take_output(), value, error, files, notes + left_out)
+        if not self._archive:
+            return execution
+        return execution.replace(notes=(*self._archive.keep(execution, self._spools), *execution.notes))
 
     def _take_output(self) -> tuple[str, str]:
         interpreter, limit = self._interpreter, self._policy.output

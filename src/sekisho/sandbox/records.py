@@ -1,6 +1,8 @@
 """What an engine hands back."""
 
+import codecs
 import json
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from sekisho.errors import SekishoError
@@ -34,16 +36,19 @@ class Execution(Record, frozen=True):
 
     def to_content(self) -> Content:
         """What a model is shown."""
+        written = "Files written: " + ", ".join(file.name for file in self.files) if self.files else ""
+        shown = [shorten(part) for part in (*self._parts().values(), written) if part]
+        text = "\n".join([*(shown or ["It ran, and printed nothing."]), *self.notes])
+        return Content(text, self.files, self.status != "ok")
+
+    def _parts(self) -> dict[str, str]:
         plain = self.value is None or isinstance(self.value, str)
-        parts = [
-            self.stdout.rstrip(),
-            self.stderr.strip() and f"stderr:\n{self.stderr.rstrip()}",
-            self.value if plain else json.dumps(self.value, ensure_ascii=False),
-            self.error,
-            self.files and "Files written: " + ", ".join(file.name for file in self.files),
-        ]
-        shown = [shorten(part) for part in parts if part] or ["It ran, and printed nothing."]
-        return Content("\n".join([*shown, *self.notes]), self.files, self.status != "ok")
+        return {
+            "stdout": self.stdout.rstrip(),
+            "stderr": self.stderr.strip() and f"stderr:\n{self.stderr.rstrip()}",
+            "value": (self.value or "") if plain else json.dumps(self.value, ensure_ascii=False),
+            "error": self.error or "",
+        }
 
 
 def shorten(text: str) -> str:
@@ -74,15 +79,24 @@ class OutputBuffer:
     def __init__(self, limit: int) -> None:
         self._half = limit // 2
         self._head, self._tail = bytearray(), bytearray()
-        self._dropped = 0
+        self._dropped = self._told = 0
+        self.copy_to: Callable[[bytes], None] | None = None
 
     def add(self, data: bytes) -> None:
+        if self.copy_to:
+            self.copy_to(data)
         room = self._half - len(self._head)
         self._head += data[:room]
         self._tail += data[room:]
         if (over := len(self._tail) - self._half) > 0:
             self._dropped += over
             del self._tail[:over]
+
+    def news(self) -> str:
+        """What the beginning has gained since the last time, up to its last whole character."""
+        text, used = codecs.utf_8_decode(bytes(self._head[self._told :]), "replace", False)
+        self._told += used
+        return text
 
     def text(self) -> str:
         gap = f"\n[... {self._dropped:,} bytes left out ...]\n".encode() if self._dropped else b""

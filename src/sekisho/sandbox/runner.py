@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from sekisho.sandbox import workspace
+from sekisho.sandbox.archive import OutputArchive
 from sekisho.sandbox.child.scratch import remove
 from sekisho.sandbox.interpreter import Interpreter, InterpreterEnded, Ready, explain, next_message
 from sekisho.sandbox.job import BlockedProgram, SandboxJob
@@ -27,6 +28,7 @@ class LocalRunner:
         self._scratch: Path | None = None
         self._interpreter: Interpreter | None = None
         self._program: LocalProgram | None = None  # the latest
+        self._archive: OutputArchive | None = None
         self._checkpoint: workspace.Checkpoint | None = None
 
     def run(self, job: SandboxJob) -> Execution | BlockedProgram:
@@ -45,7 +47,9 @@ class LocalRunner:
             notes = (LOST_EARLIER,) if earlier and not earlier.loss_told else ()
             interpreter = self._replace(scratch, root, job)
         notes = (earlier.last_words if earlier else ()) + notes
-        self._program = LocalProgram(interpreter, job, self._policy, changes, notes)
+        if job.for_model:
+            self._archive = self._archive or OutputArchive(scratch / "home", self._policy)
+        self._program = LocalProgram(interpreter, job, self._policy, changes, notes, self._archive)
         return self._program.start(job)
 
     def _replace(self, scratch: Path, root: Path, job: SandboxJob) -> Interpreter:
@@ -78,7 +82,7 @@ class LocalRunner:
 
     def close(self) -> None:
         interpreter, program, scratch = self._interpreter, self._program, self._scratch
-        self._interpreter = self._program = self._scratch = self._checkpoint = None
+        self._interpreter = self._program = self._scratch = self._checkpoint = self._archive = None
         if interpreter:
             interpreter.kill()
             if program and not program.audited:

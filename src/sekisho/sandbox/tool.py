@@ -9,6 +9,7 @@ import dataclasses
 import json
 import keyword
 import re
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ from sekisho.sandbox.thread_files import thread_files
 from sekisho.tools import Context, Tool
 from sekisho.tools.contract import to_tool
 from sekisho.tools.data import to_data
-from sekisho.transcript import Called, File, Verdict, WorkspaceChange, new_id
+from sekisho.transcript import Called, File, Printed, Verdict, WorkspaceChange, new_id
 
 NEW_SANDBOX = "This ran in a new sandbox: the variables and temporary files of earlier calls are gone."
 FILES_ARE_BACK = (
@@ -72,12 +73,15 @@ class CodeTool:
 
     async def _run(self, ctx: Context, **arguments: str) -> Execution:
         job = new_job(arguments[self._parameter], None, ())
+        job.for_model = True
         current, previous = _last_two_calls(ctx, self._name, arguments)
         # The time tells apart two threads that have one name, in two journals.
         async with self._pool.get().lease((ctx.conversation, ctx.transcript[0].time)) as lease:
+            job.output.listener = _weakly(ctx._printed)
             begun = await _resume(ctx, lease, job) or await self._start(ctx, lease, job, current, previous)
             progress, step = begun
             execution = step if isinstance(step, Execution) else await self._serve(ctx, lease, progress, step)
+            progress.output.finish(execution)
             written, removed = await lease.sandbox.checkpoint(execution.files)
             if written or removed:
                 lease.changes.add(change_id := new_id(12))
@@ -94,7 +98,7 @@ class CodeTool:
         kept = thread_files(ctx.transcript, self._name, _agent_id(ctx))
         is_behind = not kept.changes <= lease.changes
         notes = (FILES_ARE_BACK,) if is_behind else (NEW_SANDBOX,) if missed else ()
-        progress = ProgramProgress(ctx.idempotency_key, current, job.code, job.stop, notes)
+        progress = ProgramProgress(ctx.idempotency_key, current, job.code, job.stop, job.output, notes)
         if current and any(entry.parent == current for entry in ctx.transcript):
             progress.notes += (FROM_THE_TOP,)
         paused, lease.paused = lease.paused, None
@@ -153,8 +157,14 @@ async def _resume(ctx: Context, lease: SessionLease, job: SandboxJob) -> tuple[P
         return None
     if not await lease.sandbox.resume(program, progress.stop):
         return None
-    lease.paused = None
+    lease.paused, progress.output.listener = None, job.output.listener
     return progress, program
+
+
+def _weakly(method: Callable[[Printed], None]) -> Callable[[Printed], object]:
+    """A session keeps its last program, which must not keep that one's whole run in memory."""
+    reference = weakref.WeakMethod(method)
+    return lambda printed: (alive := reference()) and alive(printed)
 
 
 def _may_be_resumed(error: BaseException, ctx: Context, began: int) -> bool:

@@ -44,6 +44,7 @@ from sekisho.transcript import (
     Imported,
     Message,
     Pending,
+    Printed,
     Reply,
     Requested,
     Resumed,
@@ -231,7 +232,7 @@ class _Replayer:
             for _, entry in self._applied[index:]:
                 self.scope.run.add(entry, entry.parent)
 
-    def compare(self, entry: Entry | Delta) -> None:
+    def compare(self, entry: Entry | Delta | Printed) -> None:
         record, calls = self._record, self.scope.ledger.calls
         if record.late_answers and isinstance(entry, User | ToolResult):
             self._answer_waiting_calls()

@@ -9,7 +9,7 @@ from typing_extensions import TypeForm, TypeVar
 from sekisho.errors import DefinitionError
 from sekisho.tools.contract import Tool, ToolLike
 from sekisho.tools.injected import Injected
-from sekisho.transcript import Call, Entry, Label, Usage, WorkspaceChange
+from sekisho.transcript import Call, Entry, Label, Printed, Usage, WorkspaceChange
 
 State = TypeVar("State", default=Any)
 Deps = TypeVar("Deps", default=Any)
@@ -115,6 +115,9 @@ class Context(Injected, ABC, Generic[State, Deps]):
     def ask(self, question: str, answer_type: TypeForm[T], *, role: str = "", expires_in: float | None = None) -> T:
         """In a tool, pause until someone answers with a value of this type. The tool then starts again from the top."""
         raise DefinitionError("ctx.ask is for tools. A rule can use ctx.require_approval.")
+
+    def _printed(self, printed: Printed) -> None:
+        """For a sandbox, from any thread: pass this to whoever streams the run."""
 
     def _keep_workspace(self, change: WorkspaceChange) -> None:
         """For a sandbox: store this with the call's result."""

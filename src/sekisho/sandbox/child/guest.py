@@ -33,6 +33,16 @@ class TimerLoop(asyncio.BaseEventLoop):
         pass
 
 
+class WholeWriter(io.FileIO):
+    """WASI takes 64 KB at a time, and a text stream would drop the rest of a write."""
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[super().write(rest) :]
+        return len(data)
+
+
 class MailChannel:
     def __init__(self, mark: str, nap: float) -> None:
         self._mark, self._nap = mark, nap
@@ -99,7 +109,7 @@ def _as_a_script(main: types.ModuleType) -> Iterator[None]:
 
 def _freshen() -> None:
     for name, descriptor in ("stdout", 1), ("stderr", 2):  # eryx's own streams would keep all that is printed
-        raw = io.FileIO(descriptor, "w", closefd=False)
+        raw = WholeWriter(descriptor, "w", closefd=False)
         setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
     sys.path.insert(0, os.getcwd())
     sys.dont_write_bytecode = True
