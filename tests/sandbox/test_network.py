@@ -1,5 +1,6 @@
 """The network, host by host. Every server here is the test's own, on loopback, and no name is really looked up."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -54,7 +55,8 @@ def other(site):
 @pytest.fixture(params=["python", "container"])
 def python(request):
     needs_namespaces(local(request.param))
-    return lambda **options: local(request.param, **options)
+    with contextlib.ExitStack() as engines:
+        yield lambda **options: engines.enter_context(contextlib.closing(local(request.param, **options)))
 
 
 @pytest.fixture
@@ -290,6 +292,15 @@ def test_a_program_waits_for_approval_for_longer_than_its_client_would(python, w
     result = agent.resume(second.run_id, {second.pending[0].id: False})
     assert web.seen == [(web.host, b"one")]
     assert (text := outcomes(result, "python")[0].text).startswith("one") and "403" in text
+
+
+def test_it_waits_for_a_slow_approver_too(python, web):
+    def slowly(*_):
+        time.sleep(2.5)
+        return True
+
+    agent = agent_for(asking(python(network=[web.host])), f"get('{web.url}/a', timeout=2)", approver=slowly)
+    assert outcomes(agent.run("Go."), "python")[0].text == "hello"
 
 
 def test_an_approval_holds_when_the_sandbox_was_lost_meanwhile(python, web):

@@ -77,14 +77,18 @@ def add_grants(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     group.add_argument("--read", action="append", metavar="PATH", help="a path to read (repeatable)")
     group.add_argument("--write", action="append", metavar="PATH", help="a path to change (repeatable)")
     group.add_argument("--env", action="append", type=variable, metavar="NAME", help="a variable of yours (repeatable)")
-    group.add_argument("--network", action="store_true", help="the whole network")
+    group.add_argument("--hide", action="append", dest="hidden", metavar="PATH", help="a path to hide (repeatable)")
+    network = group.add_mutually_exclusive_group()
+    network.add_argument("--network", action="store_true", default=None, help="the whole network")
+    network.add_argument("--allow-host", action="append", dest="network", metavar="HOST", help="a host (repeatable)")
+    group.add_argument("--image", metavar="NAME", help="run in a container of this image")
     group.add_argument("--python", metavar="PATH", help="another Python, with its packages")
     group.add_argument("--package", action="append", dest="packages", metavar="NAME", help="a package (repeatable)")
     return group
 
 
 def grants_from(args: argparse.Namespace) -> dict[str, Any]:
-    names = ("timeout", "memory_mb", "read", "write", "env", "network", "python", "packages")
+    names = ("timeout", "memory_mb", "read", "write", "env", "hidden", "network", "image", "python", "packages")
     return {name: value for name in names if (value := getattr(args, name))}
 
 

@@ -49,7 +49,7 @@ class ContainerClient(NamedTuple):
             f"--network={'host' if policy.network else 'none'}",
             *(f"--memory={memory}", f"--memory-swap={memory}", f"--shm-size={temporary}"),
             f"--pids-limit={policy.processes * THREADS_PER_PROCESS + SPARE_TASKS}",
-            *_ulimits(),
+            *ulimits(),
             *([] if any(each.target == "/tmp" for each in mounts) else [f"--tmpfs=/tmp:exec,size={temporary}"]),
             *(f"--env={each}=" for name in PROXY_VARIABLES for each in (name, name.upper())),
             *(f"--mount={_fields(mount)}" for mount in mounts),
@@ -58,7 +58,7 @@ class ContainerClient(NamedTuple):
         return [*self.command, "run", *options, image]
 
 
-def _ulimits() -> list[str]:
+def ulimits() -> list[str]:
     """Under root, podman's defaults are above what some hosts allow, and the container would not start."""
     if sys.platform != "linux":
         return []

@@ -64,4 +64,5 @@ def _files(policy: SandboxPolicy, returns_files: bool) -> Iterable[str]:
         most = f"{workspace.MAX_FILES} files and {policy.disk / 2**20:g} MB a call"
         yield f"Files written in the current folder reach the user (up to {most}, no dot files); others do not."
     grants = {"Also readable": policy.read, "Also writable": policy.write, "Read-only": policy.read_only}
+    grants["Hidden by the user, so not to be opened"] = policy.hidden
     yield from (f"{label}: {', '.join(map(str, paths))}." for label, paths in grants.items() if paths)

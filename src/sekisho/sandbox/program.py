@@ -4,6 +4,7 @@ It is advanced from one tool call to the next. In between it needs no thread and
 still, so it can wait for a person as easily as for a tool.
 """
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +27,7 @@ from sekisho.sandbox.proxy import Connection
 from sekisho.sandbox.records import Execution, OutputBuffer, Status, shorten
 from sekisho.sandbox.workspace import FileChanges
 
-UNWIND_SECONDS, CTRL_C_SECONDS = 5, 2
+UNWIND_SECONDS, CTRL_C_SECONDS, FREEZE_AFTER_SECONDS = 5, 2, 1
 LOST = "The sandbox was reset: its variables are gone, and its files remain."
 INTERRUPTED = "An earlier program was stopped at its call of {}(), and never went on. Variables are as it left them."
 CTRL_C = "The user interrupted the program before this one."
@@ -55,6 +56,7 @@ class LocalProgram:
         self._seconds_left, self._calls_left = policy.timeout, MAX_CALLS
         self._connections_left = MAX_CONNECTIONS
         self._connection: Connection | None = None  # what `call` is about, if that is no tool
+        self._patience: threading.Timer | None = None  # freezes it, if the answer to a connection is slow to come
         self._frozen = self.blocked = False
         self.loss_told = False
         self.last_words: tuple[str, ...] = ()  # after Ctrl-C, for the next program's notes
@@ -123,8 +125,7 @@ class LocalProgram:
         return (f"The interrupted program had printed:\n{shorten(printed)}",) if printed else ()
 
     def pause(self) -> None:
-        self._interpreter.freeze()
-        self._frozen = True
+        self._freeze()
         self._notes += self._interpreter.audit()  # the user may well run git while deciding
         self._changes.pause()
 
@@ -135,6 +136,10 @@ class LocalProgram:
         if not self._connection:
             self._thaw()
         return True
+
+    def _freeze(self) -> None:
+        self._frozen = True
+        self._interpreter.freeze()
 
     def _thaw(self) -> None:
         self._frozen = False
@@ -173,6 +178,8 @@ class LocalProgram:
             self._connection, self._connections_left = report, self._connections_left - 1
             if self._connections_left < 0:
                 raise InterpreterEnded("connections")
+            self._patience = threading.Timer(FREEZE_AFTER_SECONDS, self._freeze)
+            self._patience.start()
             return ToolCall(CONNECT, report.wanted._asdict())
         if isinstance(report, ToolCall):
             self._calls_left -= 1
@@ -187,9 +194,13 @@ class LocalProgram:
         if not (proxy and connection):
             self._interpreter.send(msgspec.json.encode(message) + b"\n")
             return
+        if self._patience:
+            self._patience.cancel()
+            self._patience.join()
         proxy.answer(connection, message)
         if self._frozen:  # its client's own time limit has run out by now, so it must wake to find the answer there
             connection.answered.wait(UNWIND_SECONDS)
+            time.sleep(0.2)  # for the answer to cross into a container
             self._thaw()
 
     def _end_connections(self) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 HEADER = struct.Struct(">BII")  # the kind, the connection's number, and the size of what follows
-CHUNK, WINDOW, MAX_CONNECTIONS = 1 << 16, 8, 256
+CHUNK, WINDOW, MAX_CONNECTIONS = 1 << 18, 4, 256
 
 PLAN, JOB, LEASH = 1, 2, 3  # from the host
 STDOUT, STDERR, REPORT, VERDICT, OPEN = 4, 5, 6, 7, 8  # from the container
