@@ -113,6 +113,15 @@ def test_neither_the_shell_nor_a_linked_agents_file_reads_outside(sekisho, serve
     assert "canary" in server.heard()
 
 
+def test_a_hidden_file_reaches_the_model_neither_by_a_tool_nor_as_the_projects_notes(sekisho, server, folder):
+    (folder / ".env").write_text("canary")
+    (folder / "AGENTS.md").unlink(missing_ok=True)
+    (folder / "AGENTS.md").symlink_to(".env")
+    server.says(call("read_file", path=".env"), "Done.")
+    assert sekisho("code", "Look.", "--yes", "--hide", ".env").code == 0
+    assert "is hidden" in str(server.requests) and "canary" not in str(server.requests)
+
+
 def test_continue_takes_up_this_agents_conversation_and_no_others(sekisho, server):
     server.says("Noted.", "Hello.", "Ann.")
     sekisho("code", "I am Ann.")

@@ -2,6 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.sandbox.conftest import local, needs_namespaces
+from tests.sandbox.web import serving
+
 
 def test_a_program_from_a_pipe_gives_its_streams_and_its_last_value(process):
     program = "import sys\nprint('こんにちは')\nprint('careful', file=sys.stderr)\n{'a': 1}"
@@ -40,6 +43,16 @@ def test_only_what_is_granted_is_reached(sekisho, folder, monkeypatch):
     command = ["exec", "--language", "shell", "-c", f"cat {folder}/secret; echo $CANARY"]
     assert sekisho(*command).out == "\n"
     assert sekisho(*command, "--read", "secret", "--env", "CANARY").out == "file-canary variable-canary\n"
+
+
+def test_paths_can_be_hidden_and_hosts_allowed(sekisho, folder):
+    needs_namespaces(local("python"))
+    (folder / ".env").write_text("canary")
+    assert "PermissionError" in sekisho("exec", "-c", "open('.env')", "--workspace", ".", "--hide", ".env").err
+    with serving(folder) as web:
+        code = f"from urllib.request import urlopen; print(urlopen('{web.url}').status)"
+        assert sekisho("exec", "-c", code, "--allow-host", web.host).out == "200\n"
+        assert "403" in sekisho("exec", "-c", code, "--allow-host", "127.0.0.1:1").err
 
 
 def test_a_workspace_is_changed_in_place(sekisho, folder):

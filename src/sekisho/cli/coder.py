@@ -37,19 +37,23 @@ def coder(model: str | Model, folder: str = ".", *, verify: str = "", ask: bool 
     harness: list[Harness] = [AskFirst(workspace)] if ask else []
     if verify:
         harness.append(VerifyCommand(verify, Shell(workspace=workspace.root, **shell)))
+    tools = [*workspace.tools, workspace.shell(**shell)]  # First, since what the shell hides is hidden from the notes.
     return Agent(
         model,
         name="coder",
         instructions=INSTRUCTIONS + project_notes(workspace),
-        tools=[*workspace.tools, workspace.shell(**shell)],
+        tools=tools,
         harness=harness,
         context=[Summarize(tokens=100_000)],
     )
 
 
 def project_notes(workspace: Workspace) -> str:
-    path = (workspace.root / "AGENTS.md").resolve()
-    if not (path.is_relative_to(workspace.root) and path.is_file()):  # A link could have any file sent to the model.
+    try:
+        path = workspace._folder.locate("AGENTS.md")
+    except ToolError:  # A link could have a hidden file, or any outside the folder, sent to the model.
+        return ""
+    if not path.is_file():
         return ""
     with path.open(encoding="utf-8-sig", errors="replace") as notes:
         return f"\n\nThe project's AGENTS.md:\n{notes.read(100_000)}"
