@@ -48,7 +48,9 @@ class ContainerTier:
     def start(self, scratch: Path, root: Path, job: SandboxJob) -> Interpreter:
         policy, own = self._policy, [root, scratch / "home"]
         read_only = [*layout.interpreter().values(), *map(str, policy.read_only)]
-        repositories = Repositories(policy.writable if policy.protect_git else (), skip=read_only)
+        repositories = Repositories(
+            policy.writable if policy.protect_git else (), skip=read_only, checkout=policy.checkout
+        )
         grants = layout.Grants(policy, own, [], repositories.pinned, inside)
         protected = grants.read_only + grants.hidden
         plan = SandboxPlan(

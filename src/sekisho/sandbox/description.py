@@ -63,6 +63,8 @@ def _files(policy: SandboxPolicy, returns_files: bool) -> Iterable[str]:
     elif returns_files:
         most = f"{workspace.MAX_FILES} files and {policy.disk / 2**20:g} MB a call"
         yield f"Files written in the current folder reach the user (up to {most}, no dot files); others do not."
+    if policy.checkout and policy.checkout.is_copied:
+        yield "The rest of the work tree is a throwaway copy: a checkout or a merge changes the user's files only here."
     grants = {"Also readable": policy.read, "Also writable": policy.write, "Read-only": policy.read_only}
     grants["Hidden by the user, so not to be opened"] = policy.hidden
     yield from (f"{label}: {', '.join(map(str, paths))}." for label, paths in grants.items() if paths)

@@ -69,6 +69,7 @@ class RootLayout(Grants):
         names = software(for_network) | _resolved([*programs, *map(str, policy.read + policy.aliases)])
         names |= _pythons(policy.pythons)
         super().__init__(policy, own, names.values(), pinned)
+        self.copied = [str(policy.checkout.top)] if policy.checkout and policy.checkout.is_copied else []
         self._links = STREAMS | {name: real for name, real in names.items() if name != real}
 
     def steps(self, home: Path) -> list[Step]:
@@ -77,6 +78,7 @@ class RootLayout(Grants):
         links = [name for name in _outermost(self._links) if not _within(name, [*mounts, HOSTS, USERS, GROUPS])]
         folders = {folder for path in (*mounts, *links, HOSTS) for folder in _parents(path)}
         return [
+            *(("memory", path, "") for path in self.copied),
             *(("folder", path, "") for path in sorted(folders)),
             *(("folder" if os.path.isdir(path) else "file", path, "") for path in mounts),
             ("file", HOSTS, "127.0.0.1 localhost\n::1 localhost\n"),

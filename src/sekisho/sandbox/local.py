@@ -1,17 +1,21 @@
 """The engines that run on this machine."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from sekisho.errors import DefinitionError
-from sekisho.sandbox import description, tiers
+from sekisho.sandbox import checkout, description, tiers, workspace
 from sekisho.sandbox.connecting import connect_tool
 from sekisho.sandbox.engine import Engine
-from sekisho.sandbox.job import SessionRunner
+from sekisho.sandbox.interpreter import Interpreter
+from sekisho.sandbox.job import SandboxJob, SessionRunner
 from sekisho.sandbox.packages import ChosenPython
-from sekisho.sandbox.policy import Options, PathLike, new_policy
-from sekisho.sandbox.records import Guard
+from sekisho.sandbox.policy import Options, PathLike, SandboxPolicy, new_policy
+from sekisho.sandbox.records import Guard, SandboxError
 from sekisho.sandbox.runner import LocalRunner
 from sekisho.tools import Tool
 from sekisho.transcript import File
@@ -23,7 +27,7 @@ class LocalEngine(Engine):
     def __init__(
         self, options: Options, tools: Iterable[Any], tier: str, image: str | None, python: ChosenPython
     ) -> None:
-        self._policy = policy = new_policy(options)
+        self._policy = policy = self._widened(new_policy(options))
         self._tier = tiers.choose(self.language, tier, image, policy, python)
         super().__init__(options.get("files", ()))
         self._tools = tuple(tools)
@@ -38,6 +42,9 @@ class LocalEngine(Engine):
             raise DefinitionError("Connections pass the gate only where hosts are listed. Pass network=[...].")
         return self._connect
 
+    def _widened(self, policy: SandboxPolicy) -> SandboxPolicy:
+        return policy
+
     def _description(self) -> str:
         return description.describe(self._tier.software(), self._policy, self._returns_files)
 
@@ -50,7 +57,10 @@ class LocalEngine(Engine):
         return super()._has_room_for(attachment) and not (folder and os.path.lexists(folder / attachment.name))
 
     def _runner(self) -> SessionRunner:
-        return LocalRunner(self._policy, self._tier.start, self._returns_files)
+        return LocalRunner(self._policy, self._start, self._returns_files)
+
+    def _start(self, scratch: Path, root: Path, job: SandboxJob) -> Interpreter:
+        return self._tier.start(scratch, root, job)
 
 
 class Python(LocalEngine):
@@ -105,7 +115,8 @@ class Shell(LocalEngine):
     """Bash, with the system's programs. `inputs` are exported variables.
 
     It takes the arguments of `Python`, which choose the `python` on its PATH. In a `workspace`, that is by default the
-    one that the user has activated.
+    one that the user has activated. With `git`, it commits there under the user's name, and is granted the repository
+    of a worktree or a subfolder.
     """
 
     language = "bash"
@@ -119,8 +130,19 @@ class Shell(LocalEngine):
         python: PathLike | None = None,
         packages: Iterable[PathLike] = (),
         allow_builds: bool = False,
+        git: bool = True,
         **options: Unpack[Options],
     ) -> None:
+        self._git, self._can_copy = git, functools.partial(tiers.can_copy_work_tree, tier, image)
         super().__init__(options, (), tier, image, ChosenPython(python, packages, allow_builds))
         # What a build changes in the user's own folder stays there, and would only swell the transcript.
         self._returns_files = self._policy.workspace is None
+
+    def _widened(self, policy: SandboxPolicy) -> SandboxPolicy:
+        return checkout.granted(policy, self._can_copy) if self._git else policy
+
+    def _start(self, scratch: Path, root: Path, job: SandboxJob) -> Interpreter:
+        if self._git and self._policy.workspace:
+            with contextlib.suppress(SandboxError):  # an earlier program has put something in the way
+                workspace.put(scratch / "home", checkout.settings(root))
+        return super()._start(scratch, root, job)

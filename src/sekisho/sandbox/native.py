@@ -55,6 +55,7 @@ def plan(
     pinned: list[Path],
 ) -> SandboxPlan:
     layout = RootLayout(policy, command[:1], [root, scratch / "home"], pinned)
+    env = _environment(profile.language, policy, scratch / "home", root)
     return SandboxPlan(
         command=command,
         scratch=str(scratch),
@@ -63,7 +64,7 @@ def plan(
         write=layout.write,
         mounts=layout.steps(scratch / "home"),
         pins={path: fingerprint(path) for path in layout.read_only + layout.hidden if profile.namespaces},
-        env=_environment(profile.language, policy, scratch / "home", root),
+        env=env | _for_copied_work_tree(layout, env["PATH"]),
         memory=policy.memory,
         disk=policy.disk,
         processes=policy.processes,
@@ -80,6 +81,20 @@ def _environment(language: str, policy: SandboxPolicy, home: Path, root: Path) -
     base = {"PATH": ":".join(dict.fromkeys(path)), "HOME": str(home), "TMPDIR": str(home), "LANG": "C.UTF-8"}
     base["USER"] = base["LOGNAME"] = USER
     return base | LANGUAGE_ENV[language] | proxy.environment(policy.hosts) | policy.env | {"PWD": str(root)}
+
+
+def _for_copied_work_tree(layout: RootLayout, path: str) -> dict[str, str]:
+    """What child/bin/git needs in order to fill the folder around a workspace."""
+    if not layout.copied:
+        return {}
+    (top,) = layout.copied
+    mounted = [os.path.relpath(each, top) for each in layout.read + layout.write if each.startswith(f"{top}/")]
+    return {
+        "PATH": f"{forkserver.CHILD}/bin:{path}",
+        "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1",
+        "SEKISHO_GIT_TOP": top,
+        "SEKISHO_GIT_OUTSIDE": "\n".join([".", *(f":(exclude,literal){each}" for each in mounted)]),
+    }
 
 
 class NativeInterpreter:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from sekisho.sandbox.environment import PythonEnvironment
 from sekisho.sandbox.hosts import HostList
@@ -51,6 +51,15 @@ DEFAULTS = Options(
 )
 
 
+class Checkout(NamedTuple):
+    """The work tree that a workspace is, or lies in. A linked worktree's `own` git folder is in the `common` one."""
+
+    top: Path
+    own: Path
+    common: Path
+    is_copied: bool = False  # around the workspace, the sandbox has a copy of the tracked files
+
+
 @dataclass(frozen=True)
 class SandboxPolicy:
     """Checked options. Sizes are in bytes and paths are real; `aliases` are the other names they were given by."""
@@ -71,6 +80,7 @@ class SandboxPolicy:
     network: bool  # all of it
     hosts: HostList
     pythons: tuple[PythonEnvironment, ...] = ()  # those that it may run, the first being `python` on its PATH
+    checkout: Checkout | None = None
 
     @property
     def writable(self) -> tuple[Path, ...]:

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sekisho.sandbox.child.meters import fingerprint
-from sekisho.sandbox.policy import within
+from sekisho.sandbox.policy import Checkout, within
 
 REDIRECTS = ["commondir", "config.worktree", "modules"]
 PINNED = ["config", "hooks", "worktrees", *REDIRECTS]
@@ -36,9 +36,11 @@ class Repositories:
     `skip` names folders that are read-only anyway.
     """
 
-    def __init__(self, roots: Iterable[Path], skip: Iterable[str]) -> None:
+    def __init__(self, roots: Iterable[Path], skip: Iterable[str], checkout: Checkout | None = None) -> None:
         self._roots, self._skip = list(roots), set(skip)
+        self._checkout = checkout
         found = list(self._find())
+        found += [checkout.top / ".git"] if checkout and self._roots else []
         self._known = {_identity(path) for git in found for path in (git, *(git / name for name in REDIRECTS))}
         self._known.discard(None)
         self.pinned = [path for git in found for path in self._pins(git)]
@@ -67,16 +69,23 @@ class Repositories:
     def _pins(self, git: Path) -> Iterator[Path]:
         paths, folder = [], git
         if git.is_file():  # a worktree or submodule, whose real folder is elsewhere
-            paths, folder = [git], git.parent / _text(git).removeprefix("gitdir:").strip()
+            paths, folder = [git], git.parent / read_text(git).removeprefix("gitdir:").strip()
         if folder.is_dir() and within(folder.resolve(), self._roots) and not (folder / "commondir").exists():
             with contextlib.suppress(OSError):  # so that there is something to pin
                 (folder / "hooks").mkdir(exist_ok=True)
                 if not (folder / "config").exists():
                     (folder / "config").touch()
         paths += [folder / name for name in PINNED]
+        config = folder / "config"
+        if (checkout := self._checkout) and checkout.own != checkout.common:
+            # Its own worktree's index and HEAD must change, so the others are pinned one by one.
+            worktrees = checkout.own.parent
+            paths = [path for path in paths if path != worktrees] + [checkout.own / "gitdir"]
+            paths += (path for path in worktrees.iterdir() if path != checkout.own)
+            config = checkout.common / "config" if folder.resolve() == checkout.own else config
         paths += folder.glob("hooks/*")  # often links into the work tree
-        for named in NAMES_A_PATH.findall(_text(folder / "config")):
-            paths += [base / os.path.expanduser(named) for base in (folder, git.parent)]
+        for named in NAMES_A_PATH.findall(read_text(config)):
+            paths += [base / os.path.expanduser(named) for base in (config.parent, git.parent)]
         real = (Path(os.path.realpath(path)) for path in paths if os.path.exists(path))
         return (path for path in real if within(path, self._roots))
 
@@ -108,7 +117,7 @@ def _harmless(git: Path) -> bool:
         hooks = os.listdir(git / "hooks") if "hooks" in names else []
     except OSError:
         return False
-    config = _text(git / "config")
+    config = read_text(git / "config")
     return (
         not names & {*REDIRECTS}
         and not any((git / name).is_symlink() for name in ("config", "hooks"))
@@ -122,7 +131,7 @@ def _identity(path: Path) -> tuple[Path, str] | None:
     return (path, mark) if (mark := fingerprint(str(path))) else None
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     with (
         contextlib.suppress(OSError),
         open(path, "rb", opener=lambda name, flags: os.open(name, flags | getattr(os, "O_NONBLOCK", 0))) as file,

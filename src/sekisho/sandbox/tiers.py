@@ -79,7 +79,9 @@ class NativeTier:
         policy = replace(self._policy, pythons=self._pythons())
         profile = native.profile(self._language, policy, self._host)
         guarded = policy.writable if policy.protect_git and profile.namespaces else ()
-        repositories = Repositories(guarded, skip=[*layout.interpreter().values(), *map(str, policy.read_only)])
+        repositories = Repositories(
+            guarded, skip=[*layout.interpreter().values(), *map(str, policy.read_only)], checkout=policy.checkout
+        )
         plan = native.plan(profile, self._command(scratch, root), policy, scratch, root, repositories.pinned)
         return native.NativeInterpreter(self._server(job).fork(profile), plan, policy, repositories)
 
@@ -146,6 +148,14 @@ class FirstAvailable:
         if isinstance(chosen := self._choose(), Obstacle):
             raise SandboxError(f"No sandbox can be set up, so nothing was run: {chosen.reason}. {chosen.remedy}")
         return chosen.start(scratch, root, job)
+
+
+def can_copy_work_tree(name: str, image: str | None) -> bool:
+    """That takes the native tier, with namespaces."""
+    if name not in ("auto", "native") or image is not None:
+        return False
+    host = forkserver.abilities()
+    return bool(host.landlock) and not host.no_namespaces
 
 
 def choose(language: str, name: str, image: str | None, policy: SandboxPolicy, python: ChosenPython) -> FirstAvailable:

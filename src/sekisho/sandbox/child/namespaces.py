@@ -53,6 +53,9 @@ def enter(plan: SandboxPlan) -> None:
             write(ROOT + path, content, os.O_CREAT)
         elif kind == "link":
             os.symlink(content, ROOT + path)
+        elif kind == "memory":
+            os.makedirs(ROOT + path, exist_ok=True)
+            _mount_tmpfs(ROOT + path, min(plan.memory, plan.disk))
         elif kind == "hide":
             _hide(ROOT + path)
         else:

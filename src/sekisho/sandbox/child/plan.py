@@ -7,7 +7,7 @@ HOSTS, USERS, GROUPS = "/etc/hosts", "/etc/passwd", "/etc/group"
 TERMINALS = "/dev/pts"
 PROXY_PORT = 3128  # on the sandbox's own loopback
 
-# A step in building a root: what to make (folder, file, link, or a read, write or hide mount), where, and its content.
+# A step in building a root: its kind (folder, file, link, or a memory, read, write or hide mount), path and content.
 Step = tuple[str, str, str]
 
 # The first Landlock ABI that covers each of these.

@@ -61,6 +61,7 @@ def confine(profile: ConfinementProfile, plan: SandboxPlan) -> None:
     if profile.namespaces:
         namespaces.enter(plan)
         readable, writable = ["/proc", HOSTS, USERS, GROUPS], namespaces.TEMPORARY
+        writable = writable + [path for kind, path, _ in plan.mounts if kind == "memory"]
     else:
         readable, writable = ["/proc/self"], []
     drop_capabilities()
