@@ -289,6 +289,7 @@ class Started(Entry, frozen=True):
     metadata: dict[str, str] = {}
     thread: str = ""
     copied: int = 0
+    has_deps: bool = False
 
 
 def begins_run(entry: Entry) -> TypeGuard[Started]:
@@ -375,7 +376,8 @@ class Decision(Entry, frozen=True):
 
     `answer` is true if the call is approved, took effect, or got its input. `reason` is that of a rejection, `args` are
     the arguments that an approval changed, and `value` is an input, or the result of a write that took effect.
-    The runtime answers no to a question that has `expired`.
+    The runtime answers no to a question that has `expired`. `validated` names those of `args`, or "value", that were
+    given as instances of pydantic models, and so must not pass their validators again.
     """
 
     call_id: str
@@ -386,6 +388,7 @@ class Decision(Entry, frozen=True):
     args: dict[str, Any] = {}
     value: Any = None
     expired: bool = False
+    validated: tuple[str, ...] = ()
 
 
 class Withdrawn(Entry, frozen=True):

@@ -97,6 +97,7 @@ CASES = [
     (SALES.groupby("shop").sum(), [{"shop": "a", "yen": 4}, {"shop": "b", "yen": 2}]),
     (SALES[SALES.yen > 2], [{"index": 2, "shop": "a", "yen": 3}]),
     (SALES.groupby("shop").agg(["min"]), [{"shop": "a", "yen,min": 1}, {"shop": "b", "yen,min": 2}]),
+    (pd.Series([0, 0, 1]).value_counts(), {"0": 2, "1": 1}),
     (pd.DataFrame([[1, 2]], columns=["a", "a"]), [[["a", 1], ["a", 2]]]),
     (pd.DataFrame({"n": [1.5, None], "d": DAYS}), [{"n": 1.5, "d": "2027-01-02T00:00:00"}, {"n": None, "d": None}]),
     (SALES.shop.value_counts(), {"a": 2, "b": 1}),

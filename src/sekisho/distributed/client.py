@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -117,7 +118,7 @@ class Client:
         if answers:
             return await self._answer(run_id, lambda scope: answers, answers)
         if (await self._journal.ainfo(run_id)).status != "unfinished":
-            return await self._go_on(run_id, lifecycle.resume)
+            return await self._go_on(run_id, functools.partial(lifecycle.resume, queued=True))
         await self._wake(run_id)
         return run_id
 
@@ -159,7 +160,7 @@ class Client:
         def record(scope: AgentScope) -> AgentScope:
             if lifecycle.is_cancelled_by_client(scope) and not were_left_open(scope.ledger, given or ()):
                 raise SekishoError(f"Run {scope.run.id} was cancelled. Resume it first, if it is to go on.")
-            return lifecycle.resume(scope, choose(scope))
+            return lifecycle.resume(scope, choose(scope), queued=True)
 
         return await self._go_on(run_id, record, given)
 

@@ -103,7 +103,8 @@ async def _ask_approver(call: GatedCall, question: Question) -> bool:
     """True if the agent's approver has answered. If it fails, the question stays open."""
     run, approver = call.run, call.scope.approver
     was_asked, is_endless = question.id in call.put_to_approver, len(call.state.questions) > MAX_APPROVER_QUESTIONS
-    if approver is None or was_asked or is_endless or not question.is_open:
+    is_outdated = not question.is_open or call.state.edit is not None  # By the answer just before.
+    if approver is None or was_asked or is_endless or is_outdated:
         return False
     call.put_to_approver.add(question.id)
     await run.save()

@@ -98,6 +98,6 @@ class GatedCall:
         if not question.decision.args:
             return question.call.args == self.shown.args
         try:
-            return arguments.edit(self.tool, question.call, question.decision.args).plain == self.shown.args
+            return arguments.edit(self.tool, question.call, question.decision).plain == self.shown.args
         except ToolError:
             return False

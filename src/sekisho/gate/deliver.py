@@ -7,6 +7,7 @@ from sekisho.gate.call import GatedCall
 from sekisho.gate.outcome import Raised, Returned
 from sekisho.gate.rules import pass_through, record_changes, record_labels, state_changes
 from sekisho.gate.ruling import Ruling
+from sekisho.run.questions import INTERRUPTED, ask_if_it_happened, misfit_of_result
 from sekisho.run.results import add_result, confirmed_result
 from sekisho.run.run import log
 from sekisho.text import valid_text
@@ -30,7 +31,12 @@ async def deliver(call: GatedCall, outcome: Returned | Raised, ruling: Ruling) -
 
 async def deliver_confirmed(call: GatedCall) -> None:
     """End a write that someone said took effect. `after_tool` hears of it, so that totals kept there stay true."""
-    result, ruling = confirmed_result(call.state), Ruling(call.scope.ledger)
+    state = call.state
+    assert state.answered and state.answered.decision
+    goes_to_code = call.tool.final or not call.from_model
+    if goes_to_code and (problem := misfit_of_result(call.tool, state.answered.decision.value)):
+        return ask_if_it_happened(call.run, state, f"{INTERRUPTED} ({problem}.)")
+    result, ruling = confirmed_result(state), Ruling(call.scope.ledger)
     async with call.run.settling:
         if result.cause != "confirmed":  # They gave its result.
             return await deliver(call, Returned(restore(result, call.tool.returns)), ruling)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sekisho.concurrency import invoke, is_async
+from sekisho.errors import DefinitionError
 from sekisho.gate import recovery
 from sekisho.gate.call import GatedCall
 from sekisho.gate.deliver import deliver
@@ -105,6 +106,8 @@ async def _attempt(call: GatedCall, ctx: ToolContext, *, is_retry: bool) -> Outc
                 reraise_cancellation(error)
     except TimeoutError:
         error = TimedOut(f"{tool.name} timed out after {tool.timeout:g} s.")
+    if ctx.unawaited > 0 and error is None:
+        error = DefinitionError(f"{tool.name} did not make a step. In an async def, write `await ctx.call(...)`.")
     if error and not isinstance(error, Interrupt):
         log.info("%s raised.", tool.name, exc_info=error)
     return outcome_of(

@@ -89,7 +89,7 @@ def _take_edit(call: GatedCall, approval: Question) -> Held | None:
     """Take up the arguments as a person changed them. If those are invalid, the person is asked again."""
     assert approval.decision
     try:
-        call.validated = arguments.edit(call.tool, approval.call, approval.decision.args)
+        call.validated = arguments.edit(call.tool, approval.call, approval.decision)
     except ToolError as error:
         reasons = approval.verdict.reasons or (approval.verdict.reason,)
         reason = f"{' '.join(reasons)} (The changed arguments were not accepted. {error})"

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, TypeVar, cast
 
 import msgspec
 import pydantic
@@ -29,6 +29,8 @@ from sekisho.tools.classes import adapter_for
 from sekisho.tools.content import restore
 from sekisho.tools.contract import Tool, ToolLike, to_tool
 from sekisho.tools.data import sets_sorted
+from sekisho.tools.shapes import LostError, MisfitError
+from sekisho.tools.stored import shape_of
 from sekisho.transcript import Call, Printed, WorkspaceChange
 
 T = TypeVar("T")
@@ -51,6 +53,7 @@ class ToolContext(RuleContext):
         "_seen",
         "_tasks",
         "_undo",
+        "unawaited",
         "undoing",
     )
 
@@ -65,6 +68,7 @@ class ToolContext(RuleContext):
         self._inputs: set[str] = set()  # The ids of the questions whose answers this attempt has used.
         self._tasks: set[asyncio.Task[None]] = set()
         self._undo: list[GatedCall] = []
+        self.unawaited = 0  # Steps that were asked for, and never begun.
         self._closed = self._interrupted = self.undoing = False
 
     def note_read(self, labels: Labels) -> None:
@@ -98,6 +102,9 @@ class ToolContext(RuleContext):
             is_same = (each.verdict.kind, each.verdict.reasons, each.verdict.role) == ("input", (text,), role)
             if is_same and each.decision and each.is_granted and each.id not in self._inputs:
                 self._inputs.add(each.id)
+                with contextlib.suppress(MisfitError, LostError):
+                    if each.decision.validated:
+                        return cast(T, shape_of(answer_type).load(each.decision.value))
                 try:
                     return adapter.validate_json(msgspec.json.encode(each.decision.value))
                 except pydantic.ValidationError as error:  # The schema cannot say all that a validator checks.
@@ -112,7 +119,12 @@ class ToolContext(RuleContext):
     def _keep_workspace(self, change: WorkspaceChange) -> None:
         self._call.workspace = change
 
-    async def call(self, tool: ToolLike | str, /, **args: Any) -> Any:
+    def call(self, tool: ToolLike | str, /, **args: Any) -> Coroutine[Any, Any, Any]:
+        self.unawaited += 1
+        return self._call_step(tool, args)
+
+    async def _call_step(self, tool: ToolLike | str, args: dict[str, Any]) -> Any:
+        self.unawaited -= 1
         if self._closed:
             raise DefinitionError(f"{self.name} has ended, so its context can make no more calls.")
         if self.ruling.verdicts:

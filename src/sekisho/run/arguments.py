@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sekisho.errors import ToolError
 from sekisho.tools.contract import Tool
-from sekisho.transcript import Call
+from sekisho.transcript import Call, Decision
 
 _IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 
@@ -44,10 +44,28 @@ def rewrite(tool: Tool, before: Validated, args: Mapping[str, Any]) -> Validated
     return validate(tool, args, from_json=False, keep=untouched)
 
 
-def edit(tool: Tool, shown: Call, changes: Mapping[str, Any]) -> Validated:
-    """The arguments that a person was shown, with that person's changes."""
+def edit(tool: Tool, shown: Call, approval: Decision) -> Validated:
+    """The arguments that a person was shown, with that person's changes. No validator transforms a value twice."""
+    instances = {name: approval.args[name] for name in approval.validated}
     before = restore(tool, shown)
-    return rewrite(tool, before, {**before.typed, **changes})
+    restored = restore(tool, shown.replace(args=shown.args | instances)).typed if instances else {}
+    after = rewrite(tool, before, {**before.typed, **approval.args, **{name: restored[name] for name in instances}})
+    plain = _keeping_unchanged(shown.args, approval.args, after.plain)
+    return after if plain == after.plain else restore(tool, shown.replace(args=plain))
+
+
+def _keeping_unchanged(shown: Any, given: Any, validated: Any) -> Any:
+    """To change one field of an object, a person sends it back with the others as they were shown."""
+    if given == shown:
+        return shown
+    if all(isinstance(each, dict) for each in (shown, given, validated)):
+        both = shown.keys() & given.keys() & validated.keys()
+        return validated | {key: _keeping_unchanged(shown[key], given[key], validated[key]) for key in both}
+    if all(isinstance(each, list) for each in (shown, given, validated)) and len(given) == len(validated):
+        if len(shown) == len(given):
+            return list(map(_keeping_unchanged, shown, given, validated))
+        return [item if item in shown else new for item, new in zip(given, validated, strict=True)]
+    return validated
 
 
 def is_immutable(args: Mapping[str, Any]) -> bool:

@@ -62,7 +62,7 @@ TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
     "writing": {"suspend": "suspended", "doubt": "uncertain", "resume": "interrupted"},
     "interrupted": {"doubt": "uncertain", **_STARTS},
     "uncertain": {**_FINDINGS, **_STARTS},
-    "confirmed": {},
+    "confirmed": {"doubt": "uncertain", "suspect": "duplicate"},  # The result that was given does not fit.
     "ended": {},
 }
 

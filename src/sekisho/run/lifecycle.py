@@ -28,7 +28,7 @@ from sekisho.run.output import TEXT, Output, Stored, output_for
 from sekisho.run.results import abandon
 from sekisho.run.run import Halted, Listener, Run, pending_of
 from sekisho.run.scope import AgentScope
-from sekisho.run.start import NewRun, begin
+from sekisho.run.start import NewRun, begin, check_deps
 from sekisho.run.waiting import ANSWERED, run_to_answer_in, were_left_open
 from sekisho.text import valid_text
 from sekisho.transcript import (
@@ -217,7 +217,7 @@ async def _begin_run(scope: AgentScope, writer: Writer, new: NewRun) -> None:
     begin(scope, User(valid_text(new.prompt), tuple(new.files)), state, metadata, history)
 
 
-def resume(scope: AgentScope, answers: Answers | None = None) -> AgentScope:
+def resume(scope: AgentScope, answers: Answers | None = None, *, queued: bool = False) -> AgentScope:
     """Record the answers that are new, and that the run goes on. Answers that are all repeats change nothing.
 
     A run that is over stays so. If a call that it left waiting now has its answers, this begins the run that makes it.
@@ -232,6 +232,8 @@ def resume(scope: AgentScope, answers: Answers | None = None) -> AgentScope:
     answered = {decision.question for decision in decisions}
     decisions += questions.expiries(each for each in ledger.open_questions() if each.id not in answered)
     _check_tools(scope, decisions)
+    if not queued and (decisions or not was_over or ledger.answered_calls()):  # A worker brings its own.
+        check_deps(scope)
     if were_left_open(ledger, answered) and is_cancelled_by_client(scope):  # They are no reason to revive this run.
         abandon(scope.run, ledger.open.values(), reason := "A client cancelled it, and the thread went on.")
         scope.add(Finished("terminated", reason, cause="new_prompt"))

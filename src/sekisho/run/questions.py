@@ -1,10 +1,13 @@
 """Asking about a call, and taking the answers. An answer belongs to one question, and counts once."""
 
+import contextlib
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import pydantic
 import pydantic_core
 
 from sekisho.answers import Answer, Answers, AnyAnswer, Approve, Reject, RunAgain, TookEffect
@@ -14,8 +17,11 @@ from sekisho.run.calls import CallState, Question
 from sekisho.run.ledger import Ledger
 from sekisho.run.run import Run
 from sekisho.text import valid_text
-from sekisho.tools.arguments import SchemaArguments
+from sekisho.tools.arguments import SchemaArguments, describe
+from sekisho.tools.classes import adapter_for
 from sekisho.tools.contract import Tool
+from sekisho.tools.shapes import LostError, MisfitError
+from sekisho.tools.stored import shape_of
 from sekisho.transcript import Call, Decision, Verdict, Withdrawn, new_id
 
 INTERRUPTED = "It started and did not finish, so it may or may not have taken effect."
@@ -63,10 +69,15 @@ def new_decisions(ledger: Ledger, answers: Answers) -> list[Decision]:
             question = _meant_by_boolean(ledger.calls[key], answer)
         elif (question := ledger.questions.get(key)) is None:
             raise _not_pending(ledger, key)
-        if question is None or not _is_news(question, decision := decision_for(question, answer)):
+        if question is None or not _is_news(ledger, question, decision := decision_for(question, answer)):
             continue
         if decisions.setdefault(question.id, decision) != decision:
             raise SekishoError(f"Question {question.id} is given two answers. Choose one.")
+    edited = Counter(decision.call_id for decision in decisions.values() if decision.args)
+    if twice := [call_id for call_id, count in edited.items() if count > 1]:
+        raise SekishoError(
+            f"Two answers change the arguments of call {twice[0]}. Send one, and the other role is asked about those."
+        )
     return list(decisions.values())
 
 
@@ -88,6 +99,8 @@ def _has_expired(question: Question) -> bool:
 
 def decision_for(question: Question, answer: object) -> Decision:
     """An answer as an entry. Raises `SekishoError` if it does not fit the question."""
+    if isinstance(answer, Decision):  # From the record, in a replay.
+        return answer.replace(question=question.id)
     answer = _typed(question, answer)
     if not isinstance(answer.by, str):
         raise SekishoError(f"by= takes a name as text, not {answer.by!r}.")
@@ -97,12 +110,15 @@ def decision_for(question: Question, answer: object) -> Decision:
         case Approve(args=args) if args is not None:
             if not isinstance(args, Mapping):
                 raise SekishoError(f"Approve(args=...) takes a dict of the arguments to change, not {args!r}.")
-            shown = question.call.args.items()
-            return decision.replace(args=dict(item for item in _as_json(dict(args)).items() if item not in shown))
+            given = {str(name): _as_json(value) for name, value in args.items()}
+            changed = dict(item for item in given.items() if item not in question.call.args.items())
+            return decision.replace(args=changed, validated=tuple(name for name in changed if _is_model(args[name])))
         case Reject(reason):
             return decision.replace(reason=valid_text(str(reason or "")))
         case TookEffect(result):
             return decision.replace(value=_as_json(result))
+        case Answer(value) if _is_model(value):
+            return decision.replace(value=_as_json(value), validated=("value",))
         case Answer(value):
             return decision.replace(value=_fitting(question, _as_json(value)))
     return decision
@@ -111,9 +127,25 @@ def decision_for(question: Question, answer: object) -> Decision:
 def check_edit(tool: Tool, question: Question, decision: Decision) -> None:
     try:
         if decision.args:
-            arguments.edit(tool, question.call, decision.args)
+            arguments.edit(tool, question.call, decision)
     except ToolError as error:
         raise SekishoError(f"{error}. Question {question.id} is still open: answer it again.") from None
+
+
+def misfit_of_result(tool: Tool, value: Any) -> str | None:
+    """Code that gets a result of the wrong type would fail, and undo a write that did happen."""
+    if value is None or tool.returns is type(None):
+        return None
+    with contextlib.suppress(MisfitError, LostError):
+        shape_of(tool.returns).load(value)
+        return None
+    try:
+        adapter_for(tool.returns).validate_json(pydantic_core.to_json(value), strict=True)
+    except pydantic.ValidationError as error:
+        return f"That is no result of {tool.name}: {describe(error)}"
+    except (TypeError, RuntimeError):  # A type that pydantic does not know.
+        pass
+    return None
 
 
 def _typed(question: Question, answer: object) -> AnyAnswer:
@@ -148,11 +180,17 @@ def _meant_by_boolean(state: CallState, answer: bool) -> Question | None:
     return questions[0]
 
 
-def _is_news(question: Question, decision: Decision) -> bool:
+def _is_news(ledger: Ledger, question: Question, decision: Decision) -> bool:
     """False for an answer that is sent again, or that comes after its question was closed unanswered."""
     if decision.answer and _has_expired(question):
         raise SekishoError(f"Question {question.id} has expired, so its call is not made. Resume without this answer.")
     if (first := question.decision) is None:
+        asked_now = [each for each in ledger.asker(question.call.id).open_questions if each is not question]
+        successor = next((each for each in asked_now if each.verdict.role == question.verdict.role), None)
+        if successor and not (question.is_open or decision.answer or question.verdict.kind == "uncertain"):
+            raise SekishoError(  # Whoever says no must not be left thinking that the call is stopped.
+                f"Question {question.id} was withdrawn. To reject the call, answer {successor.id}."
+            )
         return question.is_open
     if (first.answer, first.args, first.value) != (decision.answer, decision.args, decision.value):
         who = f" by {first.by}" if first.by else ""
@@ -169,7 +207,16 @@ def _not_pending(ledger: Ledger, key: str) -> SekishoError:
     return SekishoError(f"{key} is not pending. Pending: {', '.join(waiting) or 'none'}.")
 
 
+def _is_model(value: object) -> bool:
+    items = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(item, pydantic.BaseModel) for item in items)
+
+
 def _as_json(value: Any) -> Any:
+    if isinstance(value, pydantic.BaseModel):
+        return shape_of(type(value)).dump(value)
+    if _is_model(value):
+        return list(map(_as_json, value))
     try:
         return pydantic_core.from_json(pydantic_core.to_json(value), allow_inf_nan=False)
     except ValueError as error:

@@ -65,6 +65,19 @@ def _is_name(value: object) -> bool:
     return isinstance(value, str) and 0 < len(value) <= MAX_ID_CHARS and value.isprintable()
 
 
+def check_deps(scope: AgentScope) -> None:
+    """Without them a guard would crash, which counts as a refusal, and an approval would be lost."""
+    if scope.run.deps is None and _had_deps(scope):
+        raise SekishoError(
+            f"Run {scope.run.id} was given deps=, which are never stored. Give them again to go on with it. "
+            "The command line cannot, so answer this run from your application."
+        )
+
+
+def _had_deps(scope: AgentScope) -> bool:
+    return scope.conversation.started is not None and scope.conversation.started.has_deps
+
+
 def begin(
     scope: AgentScope,
     prompt: User,
@@ -75,7 +88,10 @@ def begin(
     """Open a turn, of a run or a sub-agent. A first tool that needs no arguments needs no model to call it."""
     name, state_type = scope.first_config.name, getattr(scope.first_state_type, "__qualname__", "")
     started = Started(scope.run.id, name, state, state_type, scope.output.spec, codec.FORMAT)
-    scope.add(started if scope.above else started.replace(metadata=metadata or {}, thread=scope.run.thread))
+    if not scope.above:
+        has_deps = scope.run.deps is not None or (prompt.from_runtime and _had_deps(scope))
+        started = started.replace(metadata=metadata or {}, thread=scope.run.thread, has_deps=has_deps)
+    scope.add(started)
     for entry in (*history, prompt.replace(remark=attachments.remark_on(prompt.files, scope.config))):
         scope.add(entry)
     if (first := scope.config.first_tool) and not first.schema.get("required"):

@@ -10,7 +10,6 @@ from operator import itemgetter
 from typing import Any, NoReturn
 
 from sekisho.agent import Agent
-from sekisho.answers import Answer, AnyAnswer, Approve, Reject, RunAgain, TookEffect
 from sekisho.concurrency import block_on
 from sekisho.errors import RestoreError, SekishoError, ToolError
 from sekisho.gate.call import GatedCall
@@ -124,14 +123,8 @@ class _Replayer:
         self._not_run: set[str] = set()  # Calls whose changes to state come from the record.
         self._applied: list[tuple[int, Entry]] = []
 
-    async def answer(self, pending: Pending) -> AnyAnswer | None:
-        if (decision := self._record.take_answer(pending)) is None:
-            return None
-        if pending.kind == "uncertain":
-            return TookEffect(decision.value) if decision.answer else RunAgain()
-        if not decision.answer:
-            return Reject(decision.reason)
-        return Answer(decision.value) if pending.kind == "input" else Approve(args=decision.args)
+    async def answer(self, pending: Pending) -> Any:
+        return self._record.take_answer(pending)
 
     def file_tokens(self, model: Model) -> Callable[[File], int | None]:
         """Under format 1, no PDF was sent, and a budget reserved the same for an image on every model."""

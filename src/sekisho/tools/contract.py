@@ -102,7 +102,8 @@ class Tool:
             "a name has 1 to 64 letters, digits, _ or -. Pass name=": re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", self.name),
             "it has no summary. Write a docstring, or pass summary=": self.summary.strip(),
             'effect must be "read", "write" or "workflow"': self.effect in typing.get_args(Effect),
-            "timeout must be above 0 seconds, or None": self.timeout is None or self.timeout > 0,
+            "timeout must be above 0 seconds, as a number, or None": self.timeout is None
+            or (isinstance(self.timeout, int | float) and self.timeout > 0),
             "max_result_chars must be at least 100": self.max_result_chars >= 100,
             "max_calls must be at least 1, or None": self.max_calls is None or self.max_calls >= 1,
             "evaluation must be text or a function": isinstance(self.evaluation, str | None)

@@ -203,7 +203,8 @@ def _table(value: Any) -> Any:
         return _frame_rows(value)
     if hasattr(kind, "notna") and hasattr(kind, "items"):
         cells = _cells(value)
-        return cells if _only_counts(value.index) else _Pairs(zip(value.index, cells, strict=True))
+        is_list = _only_counts(value.index) and value.name not in ("count", "proportion")  # Else labels were counted.
+        return cells if is_list else _Pairs(zip(value.index, cells, strict=True))
     if hasattr(kind, "_mapping") and hasattr(kind, "_fields"):  # A row of SQLAlchemy.
         return _Pairs(zip(value._fields, value, strict=True))
     if hasattr(kind, "__array_interface__") and hasattr(kind, "tolist"):
