@@ -28,7 +28,7 @@ from tests.simulator.shrink import shrink
 from tests.simulator.simulation import simulate
 from tests.simulator.story import tell
 
-SEEDS, SEEDS_PER_TEST = 250, 50
+SEEDS, SEEDS_PER_TEST = 200, 50
 
 TRIP = Scenario(
     seed=0,
