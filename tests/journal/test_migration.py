@@ -136,9 +136,8 @@ def test_a_write_migrates_and_rewrites_no_entry(copy_format_1, sql, version, wri
     assert [row for row in after if row[2] == zlib.crc32(row[3].encode())] == before
 
 
-def die_after_statement(pipe, place, number, later):
-    if later:
-        add_a_later_format()
+def die_after_statement(pipe, place, number):
+    add_a_later_format()
     store, counter = (journal := open_journal(place))._store, itertools.count()
     execute, writes = store.execute, []
 
@@ -155,24 +154,23 @@ def die_after_statement(pipe, place, number, later):
     talker(journal).run("Hi.", thread="new")
 
 
-@pytest.mark.parametrize("later", [False, True], ids=["today", "with a later step"])
-def test_a_kill_after_any_statement_leaves_one_format_or_the_other(copy_format_1, sql, version, monkeypatch, later):
-    if later:
-        monkeypatch.setattr(codec, "FORMAT", codec.FORMAT + 1)
-        monkeypatch.setitem(schema.MIGRATIONS, codec.FORMAT, LATER_STEP)
+def test_a_kill_after_any_statement_leaves_one_format_or_the_other(copy_format_1, sql, version, monkeypatch):
+    monkeypatch.setattr(codec, "FORMAT", codec.FORMAT + 1)
+    monkeypatch.setitem(schema.MIGRATIONS, codec.FORMAT, LATER_STEP)
     statements = []
     while "COMMIT" not in statements:
         before = sql(place := copy_format_1(), ROWS)
-        with started(die_after_statement, place, len(statements), later) as (process, pipe):
+        with started(die_after_statement, place, len(statements)) as (process, pipe):
             statements.append(pipe.recv())
             process.join()
         assert process.exitcode == -signal.SIGKILL
         committed = statements[-1] == "COMMIT"
         assert len(open_journal(place).runs()) == STORED_RUNS + committed
         assert version(place) == (codec.FORMAT if committed else 1)
+        assert [question.run_id for question in open_journal(place).questions()] == ["paused"]
         assert when_free(lambda place=place: talker(place).arun("Hi.", thread="new")).status == "done"
         assert (version(place), sql(place, ROWS)) == (codec.FORMAT, before)
-        assert not later or sql(place, "SELECT * FROM sekisho_later") == [(1,)]
+        assert sql(place, "SELECT * FROM sekisho_later") == [(1,)]
     assert any("version =" in each for each in statements)
 
 
