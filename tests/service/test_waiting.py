@@ -98,14 +98,17 @@ def test_an_outage_after_the_call_is_made_does_not_repeat_it():
     assert agent.resume(asked.run_id, answers).output == "Seen: Refunded 900." and refunded == [900]
 
 
-def test_a_tool_that_is_hidden_by_then_is_refused():
+@pytest.mark.parametrize("by", ["harness", "context"])
+def test_a_tool_that_is_hidden_by_then_is_refused(by):
     class Hide(Harness):
         def before_prompt(self, prompt, ctx):
             ctx.disable_tool("refund")
 
     agent = support(refunded := [])
     asked = agent.run("refund 900", thread="t")
-    result = agent.replace(harness=[Hide()]).resume(asked.run_id, {asked.pending[0].id: Approve()})
+    result = agent.replace(
+        **{by: [Hide() if by == "harness" else lambda view, ctx: ctx.disable_tool("refund")]}
+    ).resume(asked.run_id, {asked.pending[0].id: Approve()})
     assert statuses(result)[-1] == ("refund", "denied") and refunded == []
 
 

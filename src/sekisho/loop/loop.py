@@ -45,9 +45,9 @@ async def _loop(scope: AgentScope) -> Finished:
 async def _ask(scope: AgentScope) -> Reply:
     choose_agent(scope)
     await prepare_step(scope)
-    if repeated := repeat_answered(scope):
-        return repeated
     model, request = await next_request(scope)
+    if repeated := repeat_answered(scope):  # After the view policies too, since those can disable its tool.
+        return repeated
     while True:
         try:
             return await exchange(scope, model, request)
