@@ -69,6 +69,14 @@ def test_hooks_and_configuration_are_still_protected(projects, place, protect_gi
     assert mark.exists() is not protect_git
 
 
+def test_a_container_commits_in_a_worktree_beside_a_hidden_file(projects):
+    (projects / "linked/.env").write_text("secret")
+    script = "echo two > new; git add -A; git commit -qm second; cat .env; touch ../main/.git/hooks/pre-commit"
+    done = local("container-shell", workspace=projects / "linked", hidden=[".env"]).execute(script)
+    assert done.stdout == "" and "Permission denied" in done.stderr and "Read-only" in done.stderr
+    assert sh(projects / "linked", "git show --name-only --format=%an") == f"{NAME}\n\nnew\n"
+
+
 def test_hooks_kept_in_a_worktree_are_protected(projects):
     sh(projects / "linked", "mkdir hooks; git config core.hooksPath hooks")
     assert shell(projects / "linked").execute("touch hooks/pre-commit").status == "error"

@@ -20,7 +20,7 @@ WAITS = {
     "javascript": "console.log('一\\n'); while (!require('fs').existsSync('seen')); console.log('二')",
     "shell": "echo 一; echo; until [ -e seen ]; do sleep 0.01; done; echo 二",
 }
-WAITS["portable"] = WAITS["python"]
+WAITS["portable"] = WAITS["container"] = WAITS["python"]
 
 
 def joined(events, stream="stdout"):
@@ -119,7 +119,7 @@ async def test_after_a_pause_it_goes_to_the_new_stream_and_nothing_comes_twice()
     assert (joined(first), joined(second)) == ("before\n", "after\n")
 
 
-@pytest.mark.parametrize("kind", ["python", "portable"])
+@pytest.mark.parametrize("kind", ["python", "portable", "container"])
 def test_a_model_can_page_through_what_it_was_not_shown(kind):
     first, page = results(
         local(kind, output_kb=16),

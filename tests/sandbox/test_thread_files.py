@@ -63,6 +63,7 @@ def test_files_outlive_their_process_and_go_with_their_thread(tmp_path, journal)
         ("portable", "open('a', 'w').write('kept')", "open('a').read()"),
         ("javascript", "Deno.writeTextFileSync('a', 'kept')", "Deno.readTextFileSync('a')"),
         ("shell", "echo kept > a", "cat a"),
+        ("container-shell", "echo kept > a", "cat a"),
     ],
 )
 def test_every_local_engine_keeps_them(make, journal, write, read):
