@@ -1,4 +1,4 @@
-"""Sekisho's AG-UI route beside pydantic-ai's: CPU for each streamed run, and memory with 1,000 streams open.
+"""Sekisho's AG-UI route beside pydantic-ai's for CPU, and alone for memory with 1,000 streams open.
 
     python -m benchmarks.serving
 
@@ -32,7 +32,8 @@ from benchmarks.runtime.__main__ import ENVIRONMENT, ROOT
 
 OUT = ROOT / "benchmarks" / "out" / "serving"
 PEER, PEER_PYTHON = "pydantic-ai", OUT / "peers" / "bin" / "python"
-CONTENDERS = ("sekisho-memory", "sekisho-sqlite", PEER)
+OURS = ("sekisho-memory", "sekisho-sqlite")
+CONTENDERS = (*OURS, PEER)
 WORDS, GAP_SECONDS = 100, 0.01
 RUNS, WARM_UP, AT_ONCE, SAMPLES, STREAMS = 100, 20, 10, 3, 1000
 TARGET_RATIO, TARGET_MB = 5, 400
@@ -153,13 +154,14 @@ async def main() -> bool:
     url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
     samples = [{name: await cpu_ms(name, url) for name in CONTENDERS} for _ in range(SAMPLES)]
     cpu = {name: statistics.median(sample[name] for sample in samples) for name in CONTENDERS}
-    met = True
     for name in CONTENDERS:
-        ratio, megabytes = cpu[PEER] / cpu[name], await peak_mb(name, url, model)
-        print(f"{name:15} {cpu[name]:6.1f} ms a run, {ratio:.1f} times less; {megabytes:.0f} MB at most", flush=True)
-        met &= name == PEER or (ratio >= TARGET_RATIO and megabytes < TARGET_MB)
+        print(f"{name:15} {cpu[name]:6.1f} ms of CPU a run, {cpu[PEER] / cpu[name]:.1f} times less", flush=True)
+    peaks = {}
+    for name in OURS:
+        peaks[name] = await peak_mb(name, url, model)
+        print(f"{name:15} {peaks[name]:6.0f} MB with {STREAMS:,} streams open, and no word lost", flush=True)
     await runner.cleanup()
-    return met
+    return all(cpu[PEER] / cpu[name] >= TARGET_RATIO and peaks[name] < TARGET_MB for name in OURS)
 
 
 if __name__ == "__main__":

@@ -98,47 +98,36 @@ def data(value: Any) -> bytes:
 
 
 class EventStream(Response):
-    """Sends chunks as they come, and those that are ready together in one write. A reader can leave at any time."""
+    """Sends chunks as they come. A reader can leave at any time, and that ends only the stream."""
 
     def __init__(self, chunks: AsyncGenerator[bytes, None], headers: Mapping[str, str] = {}) -> None:
         self.status_code, self.media_type = 200, "text/event-stream"
         self.init_headers({**HEADERS, "x-accel-buffering": "no", **headers})
         self._chunks = chunks
-        self._unsent: list[bytes] = []
-        self._news = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        reading, leaving = asyncio.create_task(self._read()), asyncio.create_task(_disconnection(receive))
-        tasks = (reading, leaving, asyncio.create_task(self._keep_alive()))
-        for task in (reading, leaving):
-            task.add_done_callback(lambda _: self._news.set())
+        tasks = [asyncio.create_task(each) for each in (self._write(send), _keep_alive(send), _disconnection(receive))]
         try:
-            while await self._news.wait() and not leaving.done():
-                self._news.clear()
-                body, has_more = b"".join(self._unsent), not reading.done()
-                self._unsent.clear()
-                await send({"type": "http.response.body", "body": body, "more_body": has_more})
-                if not has_more:
-                    return reading.result()
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in tasks:
                 task.cancel()
+        for task in done:
+            task.result()
+        await send({"type": "http.response.body"})
 
-    async def _read(self) -> None:
+    async def _write(self, send: Send) -> None:
         async with contextlib.aclosing(self._chunks):
             async for chunk in self._chunks:
-                self._add(chunk)
+                if chunk:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
 
-    async def _keep_alive(self) -> None:
-        while True:
-            await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            self._add(b": \n\n")
 
-    def _add(self, chunk: bytes) -> None:
-        if chunk:
-            self._unsent.append(chunk)
-            self._news.set()
+async def _keep_alive(send: Send) -> None:
+    while True:
+        await asyncio.sleep(KEEP_ALIVE_SECONDS)
+        await send({"type": "http.response.body", "body": b": \n\n", "more_body": True})
 
 
 async def _disconnection(receive: Receive) -> None:
