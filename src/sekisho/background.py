@@ -108,9 +108,11 @@ class BackgroundRun:
                 return
             await news
 
-    async def stop(self, grace: float) -> None:
+    async def stop(self, grace: float, *, by_client: bool = False) -> None:
         """Cancel the run between writes. One that is under way gets `grace` seconds, since else it is uncertain."""
         if scope := self.scope:
+            if by_client:  # Said at once, or a server would take the run up again as one that a shutdown stopped.
+                scope.run.cancellation = lifecycle.CANCELLED_BY_CLIENT
             scope.run.failure = scope.run.failure or asyncio.CancelledError()  # Nothing more starts.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(grace):
@@ -166,7 +168,7 @@ async def follow(runs: Lifecycle, run_id: str, after: int) -> AsyncIterator[tupl
 async def stop(runs: Lifecycle, grace: float, run_id: str | None = None) -> None:
     """Stop one of an agent's runs that this process is driving, or all of them."""
     chosen = [
-        asyncio.wrap_future(asyncio.run_coroutine_threadsafe(each.stop(grace), each.loop))
+        asyncio.wrap_future(asyncio.run_coroutine_threadsafe(each.stop(grace, by_client=bool(run_id)), each.loop))
         for (journal, each_id), each in list(_under_way.get().items())
         if journal is runs.journal and (each_id == run_id if run_id else _belongs_to(each, runs))
     ]

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from sekisho import DefinitionError, Harness
+from sekisho import Agent, DefinitionError, Harness
 from sekisho.serve import Identity, create_app
-from sekisho.testing import ScriptedModel
+from sekisho.testing import ScriptedModel, call
 from sekisho.transcript import Decision
 from tests.serve.shop import authenticate, do
 
@@ -191,3 +191,17 @@ async def test_an_approval_that_was_left_open_outlives_a_cancelled_run_and_does_
     assert (await desk.settle("staff", question))[-1]["status"] == "done"
     assert shop.paid == [500]
     assert [run["status"] for run in (await desk.ok("ann", "/api/runs"))["runs"]] == ["done", "terminated", "done"]
+
+
+async def test_a_sub_agents_question_reaches_the_inbox_and_its_words_reach_nobody(serve, shop):
+    model = ScriptedModel(call("clerk", task=do("pay", amount=5, ask=["staff"])), "Paid.")
+    desk = await serve(Agent(model, tools=[shop.agent.as_tool(name="clerk", summary="Pays.")]))
+    before = await desk.say("ann", "Pay")
+    after = await desk.settle("staff", (await desk.inbox("staff"))[0])
+    assert {each["text"] for each in before + after if "text" in each} == {"Pay", "Paid."} and shop.paid == [5]
+
+
+async def test_a_users_state_reaches_the_rules(listen, shop):
+    desk = await listen(create_app(shop.agent, lambda request: Identity("ann", state={"plan": "gold"})))
+    await desk.events("ann", run_id := await desk.start("ann", "Hello"))
+    assert (await shop.agent.aresume(run_id)).state == {"plan": "gold"}

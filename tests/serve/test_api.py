@@ -9,6 +9,7 @@ from fastapi import FastAPI
 from sekisho import DefinitionError
 from sekisho.serve import Limits, create_app
 from sekisho.testing import ScriptedModel
+from sekisho.transcript import Finished
 from tests.serve.shop import authenticate, do
 
 
@@ -184,3 +185,26 @@ async def test_mounted_in_fastapi_it_takes_up_what_a_shutdown_stopped(listen, sh
         while shop.agent.journal.info(stopped).status != "done":
             await asyncio.sleep(0.02)
     assert shop.agent.journal.info(cancelled).status == "cancelled" and shop.deps == ["ann", "bob", "ann"]
+
+
+async def test_a_reader_is_told_of_a_cancellation_and_does_not_revive_the_run(serve, shop, tmp_path):
+    desk = await serve(agent := shop.agent.replace(journal=tmp_path / "runs.db"))
+    run_id = await desk.start("ann", do("linger"))
+    stream = await desk.client.get(f"{desk.url}/api/runs/{run_id}/events", headers={"cookie": "user=ann"})
+    looks = (desk.ok("ann", "/api/threads/t") for _ in range(20))
+    await asyncio.gather(desk.ok("ann", f"/api/runs/{run_id}/cancel", {}), *looks)
+    assert '"status":"cancelled"' in await stream.text()
+    assert [each.cause for each in agent.journal.transcript(run_id) if type(each) is Finished] == ["client"]
+
+
+async def test_the_same_prompt_from_many_requests_at_once_is_one_run(serve, shop, tmp_path):
+    desk = await serve(shop.agent.replace(journal=tmp_path / "runs.db"))
+    [run_id] = set(await asyncio.gather(*(desk.start("ann", do("pay", amount=5), key="k") for _ in range(6))))
+    assert (await desk.events("ann", run_id))[-1]["status"] == "done" and shop.paid == [5]
+
+
+async def test_a_silent_stream_is_kept_alive(desk, monkeypatch):
+    monkeypatch.setattr("sekisho.serve.wire.KEEP_ALIVE_SECONDS", 0.01)
+    run_id = await desk.start("ann", do("linger"))
+    async with desk.client.get(f"{desk.url}/api/runs/{run_id}/events", headers={"cookie": "user=ann"}) as stream:
+        assert (await stream.content.readuntil(b"\n: \n\n")).startswith(b"id: ")

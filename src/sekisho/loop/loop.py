@@ -81,7 +81,7 @@ async def drive(scope: AgentScope) -> Finished:
         cause = (run.failure or error) if isinstance(error, Halted) else error
         if not scope.conversation.finished:
             failed = isinstance(cause, Exception)
-            scope.add(Finished("failed", f"{type(cause).__name__}: {cause}") if failed else Finished("cancelled"))
+            scope.add(Finished("failed", f"{type(cause).__name__}: {cause}") if failed else run.cancellation)
         with contextlib.suppress(Halted):
             await run.save()
         if cause is not error and not scope.above:

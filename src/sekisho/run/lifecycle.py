@@ -45,6 +45,7 @@ from sekisho.transcript import (
 )
 
 OVER = ("done", "terminated", "exhausted")
+CANCELLED_BY_CLIENT = Finished("cancelled", "A client cancelled it.", cause="client")
 POLL_SECONDS = 0.25
 
 
@@ -286,7 +287,7 @@ def _ends_call(ledger: Ledger, decision: Decision) -> bool:
 def cancel(scope: AgentScope) -> None:
     """Record that a run which nobody is driving is not to go on until it is resumed."""
     if not (is_over(scope) or is_cancelled_by_client(scope)):
-        scope.add(Finished("cancelled", "A client cancelled it.", cause="client"))
+        scope.add(CANCELLED_BY_CLIENT)
 
 
 def is_over(scope: AgentScope) -> bool:

@@ -16,7 +16,7 @@ from sekisho.run.config import Observer
 from sekisho.run.ledger import Ledger
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Tool
-from sekisho.transcript import Call, Delta, Entry, File, Pending, Printed, Reply
+from sekisho.transcript import Call, Delta, Entry, File, Finished, Pending, Printed, Reply
 
 E = TypeVar("E", bound=Entry)
 Listener = Callable[[Entry | Delta | Printed], None]
@@ -71,6 +71,7 @@ class Run:
         self.is_latest = len(ledger.entries) == len(writer.entries)  # No later run of the thread follows it.
         self.saved = len(ledger.entries)  # How many of the thread's entries are durable.
         self.failure: BaseException | None = None  # Why the run must stop in a way that leaves it to be resumed.
+        self.cancellation = Finished("cancelled")  # What is recorded if its task is cancelled.
         self.tools: dict[str, Tool] = {}  # Every tool met so far, to give stored arguments their types back.
         self.settling = asyncio.Lock()  # Held while a result passes its hooks, so they see each other's changes.
         self.asking = asyncio.Lock()  # A person is asked one thing at a time.

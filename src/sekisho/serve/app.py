@@ -22,7 +22,7 @@ from sekisho.serve.identity import Access, Identity
 from sekisho.serve.limits import Limits, Quotas
 from sekisho.serve.runners import Runner, TemporalRunner
 from sekisho.serve.session import Service, Session
-from sekisho.serve.wire import HEADERS, Refusal, check_not_forged
+from sekisho.serve.wire import HEADERS, Refusal, busy, check_not_forged
 from sekisho.transcript import Entry, new_id
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ def _refusal_for(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, BusyError):
-        return Refusal(409, "busy", "This conversation has a run under way. Wait for it to end.", retry_after=1)
+        return busy()
     log.error("Request %s failed.", reference := new_id(), exc_info=error)
     status, code = (503, "unavailable") if isinstance(error, JournalError | ConnectionError) else (500, "internal")
     return Refusal(status, code, f"Something went wrong. The server's log has it under {reference}.")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,14 +21,14 @@ from sekisho.serve.events import Event, RunView, Translator
 from sekisho.serve.identity import EVERY_ROLE, Access, Identity, digest
 from sekisho.serve.limits import Limits, Quota
 from sekisho.serve.runners import Runner, was_stopped
-from sekisho.serve.wire import Refusal, data, invalid, not_found, read_json
+from sekisho.serve.wire import Refusal, busy, data, invalid, not_found, read_json
 from sekisho.transcript import Decision, Delta, Entry, File, Message, Pending, Reply, Started, ToolResult, User, Verdict
 
 T = TypeVar("T")
 
 MAX_THREAD_CHARS = 200
 MAX_SEARCHED_QUESTIONS = 10_000
-BUSY_WAITS = (0.05, 0.1, 0.25, 0.5, 1)  # Seconds. An answer often comes just as its run lets go of the thread.
+BUSY_WAITS = (0.05, 0.1, 0.25, 0.5, 1)  # Seconds.
 
 log = logging.getLogger("sekisho")
 
@@ -96,22 +96,21 @@ class Session:
         """Start a run. The same key and prompt again give the same run, which goes on if it failed or was cancelled."""
         if not (prompt.strip() or files):
             raise invalid("The message is empty.")
-        run_id = digest(thread, key, prompt)
-        if latest := await self.latest(thread):
-            if await self.was_sent(thread, key, prompt):
-                return await self.resume(await self.journal.ainfo(run_id))
-            await self._check_is_free(latest)
-        user = self.access.user
-        options: dict[str, Any] = {"thread": thread, "run_id": run_id, "files": files}
-        if history and not latest:
-            options["history"] = history
-        async with self._place_for_a_run():
-            try:
-                await self._runner.start(user, prompt, self.access.metadata, state=user.state, **options)
-            except BusyError:
-                if not await self.was_sent(thread, key, prompt):
-                    raise
-        return Place(run_id, thread)
+        run_id, user = digest(thread, key, prompt), self.access.user
+
+        async def attempt() -> Place:
+            options: dict[str, Any] = {"thread": thread, "run_id": run_id, "files": files, "state": user.state}
+            if latest := await self.latest(thread):
+                if await self.was_sent(thread, key, prompt):
+                    return await self.resume(await self.journal.ainfo(run_id))
+                await self._check_is_free(latest)
+            elif history:
+                options["history"] = history
+            async with self._place_for_a_run():
+                await self._runner.start(user, prompt, self.access.metadata, **options)
+            return Place(run_id, thread)
+
+        return await _patiently(attempt)
 
     async def resume(self, run: RunInfo) -> Place:
         if run.status not in ("failed", "cancelled"):
@@ -127,19 +126,12 @@ class Session:
         if any(each.kind == "uncertain" for each in await self._blocking(run)):
             raise _waiting()
         await self._runner.cancel(run.run_id)
-        # Nobody should approve what has been called off. If the run is resumed, its rules ask anew.
-        async with self.service.agent._lifecycle.hold(run.run_id) as scope:
-            for state in scope.ledger.open.values() if is_cancelled_by_client(scope) else ():
-                if state.phase in ("held", "asking"):
-                    questions.ask(scope.run, state.call, state.parent, [])
+        with contextlib.suppress(BusyError):  # It has been resumed already.
+            await self._withdraw_questions(run)
 
     async def answer(self, thread: str, ids: Collection[str], interpret: Callable[[Verdict], AnyAnswer]) -> Place:
         """Answer questions of a thread in the user's tenant. Sending the same answers again changes nothing."""
-        for seconds in BUSY_WAITS:
-            with contextlib.suppress(BusyError):
-                return await self._answer(thread, ids, interpret)
-            await asyncio.sleep(seconds)
-        return await self._answer(thread, ids, interpret)
+        return await _patiently(lambda: self._answer(thread, ids, interpret))
 
     async def inbox(self, limit: int) -> list[OpenQuestion]:
         """The open questions that the user can answer, oldest first."""
@@ -200,6 +192,13 @@ class Session:
                 run_id = await self._runner.resume(latest, news, owner)
         return end if run_id == end.run_id else Place(run_id, thread)
 
+    async def _withdraw_questions(self, run: RunInfo) -> None:
+        """Nobody should approve what has been called off. If the run is resumed, its rules ask anew."""
+        async with self.service.agent._lifecycle.hold(run.run_id) as scope:
+            for state in scope.ledger.open.values() if is_cancelled_by_client(scope) else ():
+                if state.phase in ("held", "asking"):
+                    questions.ask(scope.run, state.call, state.parent, [])
+
     def _check_may_answer(self, asked: Asked | None, thread: str) -> None:
         if asked and self.access.may_answer(asked.verdict, thread):
             return
@@ -211,7 +210,7 @@ class Session:
         """A new prompt ends the run before it. It must not undo what a crash left, or what others are to decide."""
         if latest.status == "unfinished" or await was_stopped(self.journal, latest):
             await self.rejoin(latest)
-            raise BusyError
+            raise busy()
         if any(each.kind == "uncertain" or each.role for each in await self._blocking(latest)):
             raise _waiting()
 
@@ -236,6 +235,15 @@ class Session:
             return len(await self.journal.aruns(status="unfinished", metadata=self.access.metadata, limit=most))
 
         return self._quota.run(count)
+
+
+async def _patiently(attempt: Callable[[], Awaitable[Place]]) -> Place:
+    """A thread's lock is often held just for a moment: by a run that is ending, or by the same request sent twice."""
+    for seconds in BUSY_WAITS:
+        with contextlib.suppress(BusyError):
+            return await attempt()
+        await asyncio.sleep(seconds)
+    return await attempt()
 
 
 def _find_questions(entries: Sequence[Entry], thread: str, ids: Collection[str]) -> tuple[dict[str, Asked], Place]:

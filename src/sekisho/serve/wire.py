@@ -40,6 +40,10 @@ def invalid(message: str) -> Refusal:
     return Refusal(400, "invalid", message)
 
 
+def busy() -> Refusal:
+    return Refusal(409, "busy", "This conversation has a run under way. Wait for it to end.", retry_after=1)
+
+
 def not_found(what: str) -> Refusal:
     """The same for what does not exist and for what is someone else's."""
     return Refusal(404, "not_found", f"There is no such {what}.")
