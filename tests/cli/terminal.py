@@ -36,6 +36,7 @@ class Terminal:
     def until(self, condition, seconds=120):
         deadline = time.monotonic() + seconds
         while not condition(screen := self.screen()):
+            assert "[exit " not in screen, f"It ended, at:\n{screen}"
             assert time.monotonic() < deadline, f"Gave up waiting, at:\n{screen}"
             time.sleep(0.05)
         return screen

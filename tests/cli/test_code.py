@@ -44,15 +44,15 @@ def test_a_false_done_is_refused_and_the_fix_is_shown_as_a_diff_first(terminal, 
     assert "Keep functions short." in server.heard()[0]
 
 
-def test_always_covers_one_tool_and_never_a_git_hook(terminal, server):
+def test_always_covers_edits_and_never_a_git_hook(terminal, server):
     files = ["a.txt", "b.txt", ".git/hooks/pre-commit"]
     server.says(*(call("write_file", path=name, content="x\n") for name in files))
     server.says(call("shell", command=f"touch ran # {HOSTILE}"), "That is all.")
     code = terminal("code", "Write.", width=120)
     for question, answer in [
-        ("[a]lways for write_file, [l]ater:", "a"),
+        ("[a]lways for edits, [l]ater:", "a"),
         ("+x\n  Run it? [y]es, [n]o, [s]ay why not, [e]dit, [l]ater:", "n"),
-        (f"  │ touch ran # {SPELLED}\n  Run it? [y]es, [n]o, [s]ay why not, [e]dit, [a]lways for shell", "n"),
+        (f"  │ touch ran # {SPELLED}\n  Run it? [y]es, [n]o, [s]ay why not, [e]dit, [l]ater:", "n"),
     ]:
         code.sees(question)
         code.enter(answer)

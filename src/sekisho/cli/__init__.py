@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from sekisho.cli import options
 from sekisho.cli.failure import Exit, UsageError, explain
 from sekisho.cli.text import one_line
 
@@ -19,6 +20,9 @@ COMMANDS = {
     "run": "answer one prompt",
     "chat": "talk with an agent",
     "code": "work on the current folder with a coding agent",
+    "diff": "show what the coding agent's last turn changed",
+    "undo": "take back what the coding agent's last turn changed",
+    "trust": "obey this project's sekisho.toml",
     "exec": "run a program in a sandbox",
     "runs": "list, export, import or delete runs",
     "show": "look into a run",
@@ -63,6 +67,7 @@ def _dispatch(argv: Sequence[str]) -> int:
         args = parser_of(name).parse_args(arguments)
     except SystemExit:  # Help or the version has been printed.
         return Exit.DONE if argv else Exit.USAGE
+    options.set_up_environment(args)
     return int(importlib.import_module(f"{__name__}.{name}").main(args))
 
 

@@ -10,13 +10,14 @@ import hashlib
 import json
 import logging
 import os
+from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
 from sekisho import Agent, Context, File
-from sekisho.cli import attachments, loading, places
-from sekisho.cli.failure import as_usage_error
+from sekisho.cli import attachments, config, env_file, grants, loading, places, servers
+from sekisho.cli.failure import UsageError, as_usage_error
 from sekisho.context import Summarize, View
 from sekisho.journal import Journal, open_journal
 from sekisho.models import Model, resolve
@@ -36,20 +37,35 @@ class AgentSpec(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     budget: dict[str, Any] = msgspec.field(default_factory=dict)
     compact: bool = False
     journal: str = ""
+    sandbox: dict[str, Any] = msgspec.field(default_factory=dict)  # The interpreter's grants.
+    mcp: dict[str, config.McpServer] = msgspec.field(default_factory=dict)
+    instructions: str = ""
+    env_files: tuple[str, ...] = ()
 
     @classmethod
-    def from_args(cls, args: argparse.Namespace, coder: dict[str, Any] | None = None) -> Self:
-        given = vars(args)
+    def from_args(cls, args: argparse.Namespace, settings: config.Config | None = None) -> Self:
+        given, settings = vars(args), settings or config.Config()
         agent = given.get("agent") or ""
         return cls(
             os.getcwd(),
             agent and loading.absolute(agent),
-            coder,
-            given.get("model") or ("" if agent else os.environ.get("SEKISHO_MODEL") or "local"),
+            None,
+            given.get("model") or ("" if agent else os.environ.get("SEKISHO_MODEL") or settings.model or "local"),
             tuple(given.get("file", ())),
             {limit: given[f"max_{limit}"] for limit in LIMITS if given.get(f"max_{limit}")},
             journal=given.get("journal") or "",
+            mcp=settings.mcp,
+            instructions=given.get("instructions") or "",
+            env_files=tuple(os.path.abspath(os.path.expanduser(path)) for path in given.get("env_file", ())),
         )
+
+    @classmethod
+    def for_prompts(cls, args: argparse.Namespace) -> Self:
+        """The spec of `run` or `chat`. The user's own agent is configured by its code, and by no file."""
+        if args.agent and grants.from_flags(args):
+            raise UsageError("The sandbox's options are for the default agent. Give yours its grants in its code.")
+        settings = config.Config() if args.agent else config.load(Path.cwd())
+        return cls.from_args(args, settings).replace(sandbox=grants.asked_for(args, settings))
 
     def replace(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)
@@ -67,7 +83,16 @@ class AgentSpec(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
     def build(self) -> tuple[Agent, Self]:
         """The agent, and this spec with the journal that was settled on."""
+        for path in filter(os.path.isfile, self.env_files):
+            env_file.load(path)
         agent = self._base()
+        if self.mcp:
+            is_asking = self.coder is None or self.coder["ask"]
+            policies_tools = {tool for policy in agent.context for tool in getattr(policy, "tools", ())}
+            own = [tool for tool in agent.tools if tool not in policies_tools]
+            agent = agent.replace(tools=[*own, *servers.tools_of(self.mcp, ask=is_asking)])
+        if self.instructions:
+            agent = agent.replace(context=[self._add_instructions, *agent.context])
         location = self.journal or ("" if agent.journal.durable else places.default_journal())
         agent = agent.replace(
             journal=journal_at(location) if location else agent.journal,
@@ -77,6 +102,9 @@ class AgentSpec(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         path = "" if not location or "://" in location else os.path.abspath(os.path.expanduser(location))
         return compacting(agent) if self.compact else agent, self.replace(journal=path)
 
+    def _add_instructions(self, view: View, ctx: Context) -> View:
+        return view.replace(instructions=f"{view.instructions}\n\n{self.instructions}".lstrip())
+
     def _base(self) -> Agent:
         if self.agent:
             agent = loading.load_agent(self.agent)
@@ -85,15 +113,17 @@ class AgentSpec(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
             from sekisho.cli.coder import coder
 
             with as_usage_error(ValueError):  # A grant that the sandbox refuses.
-                return coder(model_named(self.model), self.folder, **self.coder)
+                return coder(model_named(self.model), self.folder, **grants.engine_options(self.coder))
         from sekisho.cli.interpreter import interpreter
 
-        return interpreter(model_named(self.model), self.attached)
+        with as_usage_error(ValueError):
+            return interpreter(model_named(self.model), self.attached, **grants.engine_options(self.sandbox))
 
     def save(self, run_id: str) -> None:
         try:
+            kept = msgspec.structs.asdict(self) | {"mcp": msgspec.to_builtins(self.mcp)}
             # As ASCII, which can spell a path that is not UTF-8.
-            places.private_file(FOLDER, _file_name(run_id)).write_text(json.dumps(msgspec.structs.asdict(self)))
+            places.private_file(FOLDER, _file_name(run_id)).write_text(json.dumps(kept))
         except OSError as error:
             logging.getLogger("sekisho").warning("This run's agent will have to be named to resume it: %s", error)
 

@@ -13,10 +13,12 @@ from typing import Any
 from sekisho import Result, Usage
 from sekisho.cli import attachments, options
 from sekisho.cli.agent_spec import AgentSpec, compacting, model_named
+from sekisho.cli.checkpoints import Checkpoints
 from sekisho.cli.driver import RunDriver, new_name
 from sekisho.cli.failure import Exit, UsageError, explain
 from sekisho.cli.live import LiveView
 from sekisho.cli.outcome import explain_ending
+from sekisho.cli.progress import coloured_diff
 from sekisho.cli.questions import Questions
 from sekisho.cli.request import show_tokens
 from sekisho.cli.screen import Screen
@@ -64,6 +66,7 @@ class ChatSession:
         self._view = LiveView(self._screen, self._replies)
         self._driver = RunDriver(self._spec, self._screen, self._view, out)
         self._compact = self._leaving = False
+        self._news: list[str] = []  # What the model is to be told with the next prompt.
 
     def run(self) -> int:
         """Talk until the input ends. With no terminal to ask at, the first turn that is not done ends it too."""
@@ -120,6 +123,7 @@ class ChatSession:
         if self._compact:
             agent, spec = compacting(agent), spec.replace(compact=True)
         given: dict[str, Any] = {"thread": self._thread}
+        text = "\n\n".join([*self._news, text])
         if self._is_first_turn:
             text, files = attachments.attach(text, self._files, agent if spec.agent else None)
             given |= {"state": self._state, "files": files}
@@ -128,6 +132,7 @@ class ChatSession:
         finally:
             if self._driver.run_id != earlier:  # Else the turn never began.
                 self._is_first_turn = self._compact = False
+                self._news.clear()
 
     def _conclude(self, result: Result[Any]) -> Exit:
         if result.status == "done" and not self._was_said(result):
@@ -156,11 +161,12 @@ class ChatSession:
 
     def _commands(self) -> dict[str, str]:
         methods = vars(ChatSession).items()
-        return {f"/{name[3:]}": method.__doc__ or "" for name, method in methods if name.startswith("do_")}
+        commands = {f"/{name[3:]}": method.__doc__ or "" for name, method in methods if name.startswith("do_")}
+        return {name: text for name, text in commands.items() if self._spec.coder or name not in ("/diff", "/undo")}
 
     def _command(self, name: str, argument: str) -> Exit | None:
         method: Callable[..., Exit | None] | None = getattr(self, f"do_{name}", None)
-        if method is None:
+        if method is None or f"/{name}" not in self._commands():
             raise UsageError(f"There is no command /{name}. Choose from: {' '.join(self._commands())}")
         if argument and not inspect.signature(method).parameters:
             raise UsageError(f"/{name} takes nothing after it.")
@@ -200,9 +206,23 @@ class ChatSession:
             raise UsageError("There is no turn to go on with.")
         return self._conclude(self._driver.resume(self._agent, self._spec, runs[0].run_id, {}))
 
+    def do_diff(self) -> None:
+        """what the last turn changed"""
+        for line in coloured_diff(Checkpoints(Path(self._spec.folder)).diff()):
+            self._screen.line(line)
+
+    def do_undo(self, flag: str = "") -> None:
+        """take back what the last turn changed"""
+        if flag not in ("", "--force"):
+            raise UsageError("/undo takes only --force after it.")
+        names = Checkpoints(Path(self._spec.folder)).undo(force=bool(flag))
+        self._news.append(f"[I undid a turn of yours. These are as they were before it: {names}]")
+        self._remark(f"Put back: {names}")
+
     def do_new(self) -> None:
         """begin another conversation"""
         self._thread, self._is_first_turn, self._compact = new_name(), True, False
+        self._news.clear()
         self._remark("This is a new conversation.")
 
     def do_help(self) -> None:

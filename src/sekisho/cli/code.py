@@ -1,24 +1,36 @@
-"""Work on the current folder with a coding agent. It reads AGENTS.md, and asks before each edit and command.
+"""Work on the current folder with a coding agent. It reads AGENTS.md, and asks before it changes anything.
 
 Its file tools and its shell are confined to the folder. With a PROMPT it does that one task; without, it is a chat.
 """
 
 import argparse
+import sys
+from pathlib import Path
 
-from sekisho.cli import options
+from sekisho.cli import config, options
 from sekisho.cli.agent_spec import AgentSpec
 from sekisho.cli.chat_session import ChatSession, add_thread, thread_for
 from sekisho.cli.failure import UsageError
 from sekisho.cli.outcome import run_and_report
+from sekisho.cli.project import Project
+from sekisho.cli.screen import Screen
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help='a task, or "-" to read it from standard input')
     parser.add_argument("--verify", default="", metavar="CMD", help="accept no answer until this command passes")
     parser.add_argument(
+        "--protect",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="what it must not change, such as the tests (repeatable)",
+    )
+    parser.add_argument(
         "-y", "--yes", action="store_true", help="ask only about what could run outside the sandbox, such as git hooks"
     )
     options.add_model(parser)
+    options.add_instructions(parser)
     add_thread(parser)
     options.add_json(parser)
     options.add_quiet(parser)
@@ -28,10 +40,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    asked = AgentSpec.from_args(args, coder={"verify": args.verify, "ask": not args.yes, **options.grants_from(args)})
+    if args.prompt is None and (args.json or args.quiet):
+        raise UsageError("--json and --quiet need a PROMPT.")
+    settings = config.load(Path.cwd())
+    project = Project(args, settings)
+    asked = AgentSpec.from_args(args, settings).replace(coder=project.options)
+    for notice in () if args.quiet else project.notices:
+        Screen(sys.stderr).line((notice, "dim"))
     if args.prompt is None:
-        if args.json or args.quiet:
-            raise UsageError("--json and --quiet need a PROMPT.")
         return ChatSession(args, asked).run()
     prompt = options.prompt_from(args.prompt)
     agent, spec = asked.build()

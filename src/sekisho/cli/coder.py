@@ -1,9 +1,13 @@
-"""The agent of `sekisho code`, whole. To build your own, copy this file and name it with `--agent`."""
+"""The agent of `sekisho code`."""
 
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from sekisho import Agent, Call, Context, Harness, ToolError
-from sekisho.context import Summarize
+from sekisho import Agent, Harness, Tool
+from sekisho.cli import config, places
+from sekisho.cli.rules import AskAboutHosts, AskFirst, OffLimits
+from sekisho.context import Skills, Summarize
 from sekisho.harness import VerifyCommand
 from sekisho.models import Model
 from sekisho.sandbox import Shell
@@ -13,47 +17,70 @@ INSTRUCTIONS = (
     "You are a careful programmer, working in the user's project. Understand the code before you change it, keep to "
     "its conventions, and make the smallest change that does the job. End by saying what you did and what you checked."
 )
+LIMITS = {"timeout": 600, "memory_mb": 4096, "processes": 512}
+MAX_NOTES_CHARS = 100_000
 
 
-class AskFirst(Harness):
-    """Nothing changes until a person has agreed. Nobody is asked about an edit that could not be made."""
-
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace = workspace
-
-    def before_tool(self, call: Call, ctx: Context) -> None:
-        if ctx.tool.effect != "read":
-            try:
-                self.workspace.diff(call)
-            except ToolError as error:
-                ctx.deny(str(error))
-            ctx.require_approval("It can change your files.")
-
-
-def coder(model: str | Model, folder: str = ".", *, verify: str = "", ask: bool = True, **grants: Any) -> Agent:
-    """A coding agent for one folder. `grants` are options of its shell, such as network=True."""
-    workspace = Workspace(folder)
-    shell: dict[str, Any] = {"timeout": 600, "memory_mb": 4096, "processes": 512, **grants}
-    harness: list[Harness] = [AskFirst(workspace)] if ask else []
+def coder(
+    model: str | Model,
+    folder: str = ".",
+    *,
+    verify: str = "",
+    ask: bool = True,
+    allow: Sequence[str] = (),
+    deny: Sequence[str] = (),
+    protect: Sequence[str] = (),
+    skills: Sequence[str] = (),
+    inspect: bool = False,
+    briefing: str = "",
+    **grants: Any,
+) -> Agent:
+    """A coding agent for one folder. `grants` are options of its shell, and `inspect` adds the read-only one."""
+    workspace, known_skills = Workspace(folder), Skills(*filter(Path.is_dir, map(Path, skills)))
+    root, protected = workspace.root, [Path(path) for path in protect]
+    settings = [path.resolve() for path in [config.project_file(root)] if path]
+    shell: dict[str, Any] = LIMITS | grants
+    shell["read"] = [*grants.get("read", ()), *(path for path in known_skills.folders if root not in path.parents)]
+    shell["read_only"] = [path for path in protected + settings if path.exists() and path.is_relative_to(root)]
+    harness: list[Harness] = [OffLimits(root, protected, deny), *([AskFirst(workspace, allow)] if ask else [])]
+    listed = shell.get("network", False)
+    if isinstance(listed, list) and "*" in listed:
+        harness.append(AskAboutHosts(listed := [host for host in listed if host != "*"]))
     if verify:
-        harness.append(VerifyCommand(verify, Shell(workspace=workspace.root, **shell)))
-    tools = [*workspace.tools, workspace.shell(**shell)]  # First, since what the shell hides is hidden from the notes.
+        harness.append(VerifyCommand(verify, Shell(workspace=root, **shell | {"network": listed})))
+    notes = project_notes(root, [Path(path).resolve() for path in shell.get("hidden", ())])
+    shells = [workspace.shell(**shell), *([read_only_shell(root, shell)] if inspect else [])]
     return Agent(
         model,
         name="coder",
-        instructions=INSTRUCTIONS + project_notes(workspace),
-        tools=tools,
+        instructions="\n\n".join(filter(None, [INSTRUCTIONS, briefing, *notes])),
+        tools=[*workspace.tools, *shells],
         harness=harness,
-        context=[Summarize(tokens=100_000)],
+        context=[known_skills, Summarize(tokens=100_000)],
     )
 
 
-def project_notes(workspace: Workspace) -> str:
-    try:
-        path = workspace._folder.locate("AGENTS.md")
-    except ToolError:  # A link could have a hidden file, or any outside the folder, sent to the model.
-        return ""
-    if not path.is_file():
-        return ""
-    with path.open(encoding="utf-8-sig", errors="replace") as notes:
-        return f"\n\nThe project's AGENTS.md:\n{notes.read(100_000)}"
+def read_only_shell(root: Path, options: dict[str, Any]) -> Tool:
+    """It needs no approval because the kernel lets it change nothing and reach nobody, whatever the command."""
+    read = [*options["read"], *options.get("write", ())]
+    options = {**options, "read": read, "write": [], "read_only": [root], "network": False}
+    engine = Shell(workspace=root, **options)
+    return engine.as_tool(
+        name="read_only_shell",
+        summary="Run a bash command with the workspace read-only. Only $TMPDIR can be written.",
+        effect="read",
+        usage="Prefer it to `shell`, which interrupts the user: for git status, diff and log, for searching, for "
+        "trying code out, and for tests and linters. If a command fails because it must write, run it with `shell`.",
+    )
+
+
+def project_notes(root: Path, hidden: Sequence[Path]) -> Iterator[str]:
+    """Each AGENTS.md from the repository's root down."""
+    folders = places.project_folders(root)
+    for folder in folders:
+        path = (folder / "AGENTS.md").resolve()
+        # A link could have any file sent to the model.
+        if path.is_relative_to(folders[0]) and path.is_file() and not any(map(path.is_relative_to, hidden)):
+            title = "The project's AGENTS.md" if folder == folders[0] else f"The AGENTS.md of {folder}"
+            with path.open(encoding="utf-8-sig", errors="replace") as notes:
+                yield f"{title}:\n{notes.read(MAX_NOTES_CHARS)}"

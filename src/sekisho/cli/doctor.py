@@ -9,11 +9,12 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 
 from sekisho import SekishoError
-from sekisho.cli import options, places
+from sekisho.cli import config, options, places
 from sekisho.cli.agent_spec import journal_at, model_named
 from sekisho.cli.failure import Exit, explain
 from sekisho.cli.screen import Screen
@@ -55,7 +56,10 @@ def main(args: argparse.Namespace) -> int:
         "python": list(_sandbox(Python(), "print(6 * 7)")),
         "javascript": list(_sandbox(JavaScript(), "console.log(6 * 7)")),
         "shell": list(_sandbox(Shell(), "echo $((6 * 7))")) + _workspace_guards(),
-        "setup": [_model(args.model or os.environ.get("SEKISHO_MODEL") or "local"), _journal(args.journal)],
+        "setup": [
+            _model(args.model or os.environ.get("SEKISHO_MODEL") or config.load(Path.cwd()).model or "local"),
+            _journal(args.journal),
+        ],
         "extras": [_extra(name, *about) for name, about in EXTRAS.items()],
     }
     if args.json:

@@ -12,14 +12,17 @@ from sekisho import Agent, Answer, Approve, File, Reject, Result, SekishoError, 
 from sekisho.cli import outputs
 from sekisho.cli.agent_spec import AgentSpec
 from sekisho.cli.answers import AnyAnswer, login_name
+from sekisho.cli.checkpoints import Checkpoints
 from sekisho.cli.failure import UsageError
 from sekisho.cli.live import LiveView
 from sekisho.cli.questions import Question, Questions
 from sekisho.cli.review import Reviewer
 from sekisho.cli.screen import Screen
+from sekisho.cli.standing import StandingAnswers
 from sekisho.cli.text import one_line
 from sekisho.concurrency import ctrl_c
 from sekisho.models import Local
+from sekisho.toolkit import Workspace
 from sekisho.transcript import Delta, Entry, Printed, Resumed, Started, ToolResult
 
 
@@ -68,7 +71,8 @@ class RunDriver:
             self._view.is_suspended = self._view.model_is_embedded and agent.model.context_window is None
         self._spec = spec if agent.journal.durable else None
         try:
-            yield
+            with contextlib.nullcontext() if spec.coder is None else Checkpoints(Path(spec.folder)).around_turn():
+                yield
         finally:
             files, self._files = self._files, []
             self.saved = outputs.save(files, self._out, self.screen) if self._out else []
@@ -158,9 +162,8 @@ def new_name() -> str:
 
 
 def reviewer_for(spec: AgentSpec | None, screen: Screen, by: str = "") -> Reviewer:
-    if spec is None or spec.coder is None or not Path(spec.folder).is_dir():
+    if spec is None or spec.agent:
         return Reviewer(screen, by)
-    from sekisho.cli.coder import AskFirst
-    from sekisho.toolkit import Workspace
-
-    return Reviewer(screen, by, Workspace(spec.folder).diff, AskFirst.before_tool.__qualname__)
+    if spec.coder is None or not Path(spec.folder).is_dir():
+        return Reviewer(screen, by, standing=StandingAnswers())
+    return Reviewer(screen, by, Workspace(spec.folder).diff, StandingAnswers(spec.coder.get("allow", ())))

@@ -1,13 +1,13 @@
 """Run a program in a sandbox, with no model. It reaches nothing on this machine but what is granted here."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from sekisho.cli import attachments, options, outputs
+from sekisho.cli import attachments, grants, options, outputs
 from sekisho.cli.failure import Exit, UsageError, as_usage_error
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_json, as_text
@@ -28,8 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--inputs", type=options.json_object, metavar="JSON", help="variables for the program")
     options.add_out(parser)
     options.add_json(parser)
-    grants = options.add_grants(parser)
-    grants.add_argument("--workspace", metavar="DIR", help="work in this folder, not a temporary one")
+    options.add_grants(parser).add_argument(
+        "--workspace", metavar="DIR", help="work in this folder, not a temporary one"
+    )
 
 
 def main(args: argparse.Namespace) -> int:
@@ -56,9 +57,11 @@ def _engine(args: argparse.Namespace) -> Engine:
         raise UsageError("--file would overwrite what is in --workspace. Put the file there yourself.")
     if language == "javascript" and (args.python or args.packages):
         raise UsageError("--python and --package are for Python and the shell. Leave them out.")
-    given: dict[str, Any] = {"workspace": args.workspace, **options.grants_from(args)}
+    given = grants.from_flags(args)
+    if language == "shell" and args.workspace and os.path.isdir(args.workspace):
+        given, _ = grants.with_toolchain(given, Path(args.workspace).resolve())
     with as_usage_error(ValueError):
-        engine: Engine = ENGINES[language](**given)
+        engine: Engine = ENGINES[language](workspace=args.workspace, **grants.engine_options(given))
     return engine
 
 

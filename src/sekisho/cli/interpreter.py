@@ -1,6 +1,7 @@
 """The agent of `sekisho run` and `sekisho chat`: a model with a Python sandbox."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from sekisho import Agent, File
 from sekisho.models import Model
@@ -10,5 +11,6 @@ NAME = "interpreter"
 INSTRUCTIONS = "You are a helpful assistant. Prefer running code to guessing, and answer from what it printed."
 
 
-def interpreter(model: str | Model, files: Sequence[File] = ()) -> Agent:
-    return Agent(model, name=NAME, instructions=INSTRUCTIONS, tools=[Python(files=files, timeout=60)])
+def interpreter(model: str | Model, files: Sequence[File] = (), **grants: Any) -> Agent:
+    options: dict[str, Any] = {"timeout": 60, **grants}
+    return Agent(model, name=NAME, instructions=INSTRUCTIONS, tools=[Python(files=files, **options)])

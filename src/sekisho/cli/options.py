@@ -18,8 +18,15 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         "-m",
         "--model",
         help="such as openai:gpt-5, anthropic:NAME, ollama:NAME or local "
-        "(default: the agent's own, else $SEKISHO_MODEL, else local)",
+        "(default: the agent's own, else $SEKISHO_MODEL, else the config file's, else local)",
     )
+    parser.add_argument(
+        "--env-file", action="append", default=[], metavar="FILE", help="load keys from NAME=value lines (repeatable)"
+    )
+
+
+def add_instructions(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--instructions", metavar="TEXT", help="add to the agent's instructions")
 
 
 def add_agent(parser: argparse.ArgumentParser, default: str = "one with the Python sandbox") -> None:
@@ -76,20 +83,15 @@ def add_grants(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     group.add_argument("--memory-mb", type=count, metavar="N", help="memory")
     group.add_argument("--read", action="append", metavar="PATH", help="a path to read (repeatable)")
     group.add_argument("--write", action="append", metavar="PATH", help="a path to change (repeatable)")
-    group.add_argument("--env", action="append", type=variable, metavar="NAME", help="a variable of yours (repeatable)")
+    group.add_argument("--env", action="append", metavar="NAME", help="a variable of yours (repeatable)")
     group.add_argument("--hide", action="append", dest="hidden", metavar="PATH", help="a path to hide (repeatable)")
     network = group.add_mutually_exclusive_group()
-    network.add_argument("--network", action="store_true", default=None, help="the whole network")
-    network.add_argument("--allow-host", action="append", dest="network", metavar="HOST", help="a host (repeatable)")
+    network.add_argument("--network", action="store_true", help="the whole network")
+    network.add_argument("--allow-host", action="append", dest="hosts", metavar="HOST", help="a host (repeatable)")
     group.add_argument("--image", metavar="NAME", help="run in a container of this image")
     group.add_argument("--python", metavar="PATH", help="another Python, with its packages")
     group.add_argument("--package", action="append", dest="packages", metavar="NAME", help="a package (repeatable)")
     return group
-
-
-def grants_from(args: argparse.Namespace) -> dict[str, Any]:
-    names = ("timeout", "memory_mb", "read", "write", "env", "hidden", "network", "image", "python", "packages")
-    return {name: value for name in names if (value := getattr(args, name))}
 
 
 def count(text: str) -> int:
@@ -124,12 +126,16 @@ def name(text: str) -> str:
     return text
 
 
-def variable(text: str) -> str:
-    """Only a name, since a value would be kept with the run."""
-    if text not in os.environ:
-        problem = "give just its name" if "=" in text else f"{text} is not set"
-        raise argparse.ArgumentTypeError(f"{problem}. Export the variable, then name it")
-    return text
+def set_up_environment(args: argparse.Namespace) -> None:
+    """Load --env-file, and then check --env. That takes only a name, since a value would be kept with the run."""
+    from sekisho.cli import env_file
+
+    for path in vars(args).get("env_file", ()):
+        env_file.load(path)
+    for name in vars(args).get("env") or ():
+        if name not in os.environ:
+            problem = "give just its name" if "=" in name else f"{name} is not set"
+            raise UsageError(f"Argument --env: {problem}. Export the variable, then name it.")
 
 
 def existing_file(text: str) -> str:

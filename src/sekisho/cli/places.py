@@ -27,3 +27,27 @@ def private_file(*parts: str) -> Path:
 
 def default_journal() -> str:
     return os.environ.get("SEKISHO_JOURNAL") or str(data_folder() / "runs.db")
+
+
+def config_folder() -> Path:
+    chosen = os.environ.get("XDG_CONFIG_HOME", "")
+    return Path(chosen if os.path.isabs(chosen) else Path.home() / ".config", "sekisho")
+
+
+def holds_home(folder: Path) -> bool:
+    return Path.home().resolve().is_relative_to(folder.resolve())
+
+
+def project_folders(folder: Path) -> list[Path]:
+    """From the root of the folder's repository down to the folder. A home folder under git is no project."""
+    upward = [folder, *(each for each in folder.parents if not holds_home(each))]
+    depth = next((depth for depth, each in enumerate(upward) if (each / ".git").exists()), 0)
+    return upward[depth::-1]
+
+
+def short(path: Path | str, folder: Path) -> str:
+    """A path as a person in `folder` would write it."""
+    path = Path(path)
+    if path.is_relative_to(folder):
+        return str(path.relative_to(folder))
+    return str("~" / path.relative_to(Path.home())) if path.is_relative_to(Path.home()) else str(path)

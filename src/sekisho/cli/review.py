@@ -10,6 +10,7 @@ from sekisho.cli.answers import AnyAnswer, json_or_text, needs, value_for
 from sekisho.cli.progress import arguments_of, coloured_diff
 from sekisho.cli.questions import Question
 from sekisho.cli.screen import Screen
+from sekisho.cli.standing import StandingAnswers
 from sekisho.cli.text import as_json, exact, one_line, when
 
 MARGIN = "  │ "
@@ -19,30 +20,35 @@ MAX_INLINE_JSON_CHARS = 60
 class Reviewer:
     """Answers in the name of `by`.
 
-    `diff` gives the change that a call would make. A call that only the rule named `routine` holds can be allowed for
-    good.
+    `diff` gives the change that a call would make. With `standing`, `always` is on offer.
     """
 
     def __init__(
-        self, screen: Screen, by: str = "", diff: Callable[[Call], str] | None = None, routine: str = ""
+        self,
+        screen: Screen,
+        by: str = "",
+        diff: Callable[[Call], str] | None = None,
+        standing: StandingAnswers | None = None,
     ) -> None:
-        self._screen, self._by, self._diff, self._routine = screen, by, diff, routine
-        self._always_allowed: set[str] = set()
+        self._screen, self._by, self._diff, self._standing = screen, by, diff, standing
 
     @property
     def is_interactive(self) -> bool:
         return self._screen.is_terminal and sys.stdin.isatty()
 
-    def standing_answer(self, question: Question) -> Approve | None:
-        is_allowed = self._is_routine(question) and question.call.name in self._always_allowed
-        return Approve(by=self._by) if is_allowed else None
+    def standing_answer(self, question: Question) -> AnyAnswer | None:
+        return self._standing.answer(question, self._by) if self._standing else None
 
     def ask(self, question: Question) -> AnyAnswer | None:
         """The person's answer, or None if they leave it for later."""
         self.show(question, warn_if_long=True)
         if question.verdict.kind == "uncertain":
             return self._ask_if_it_happened()
-        return self._ask_for_value(question) if question.verdict.kind == "input" else self._ask_for_approval(question)
+        if question.verdict.kind == "input":
+            return self._ask_for_value(question)
+        if isinstance(answer := self._ask_for_approval(question), Reject) and self._standing:
+            self._standing.note(question, answer)
+        return answer
 
     def show(self, question: Question, *, warn_if_long: bool = False) -> None:
         screen, verdict, before = self._screen, question.verdict, self._screen.lines_printed
@@ -76,19 +82,22 @@ class Reviewer:
     def _ask_for_approval(self, question: Question) -> AnyAnswer | None:
         call = question.call
         edit = {"e": "edit"} if call.args else {}
-        always = {"a": f"always for {call.name}"} if self._is_routine(question) else {}
+        covered = self._standing and self._standing.offer(question)
+        always = {"a": f"always for {exact(covered)}"} if covered else {}
         while True:
-            match self._choose("Run it?", {"y": "yes", "n": "no", "s": "say why not", **edit, **always, "l": "later"}):
+            match choose(
+                self._screen, "Run it?", {"y": "yes", "n": "no", "s": "say why not", **edit, **always, "l": "later"}
+            ):
                 case "y" | "a" as choice:
-                    if choice == "a":
-                        self._always_allowed.add(call.name)
+                    if choice == "a" and self._standing:
+                        self._standing.allow(question)
                     return Approve(by=self._by, args=None if call is question.call else call.args)
                 case "n":
                     return Reject(by=self._by)
                 case "s" if (reason := _read("Reason")) is not None:
                     return Reject(reason, by=self._by)
                 case "e":
-                    call = self._edited(call)
+                    call, always = self._edited(call), {}
                     self._show_call(call, as_diff=True)
                 case "l":
                     return None
@@ -106,7 +115,7 @@ class Reviewer:
         # No yes or no here: a yes from habit would leave a write undone for good.
         choices = {"t": "took effect", "g": "give its result", "r": "run it again", "l": "later"}
         while True:
-            match self._choose("Did it take effect?", choices):
+            match choose(self._screen, "Did it take effect?", choices):
                 case "t":
                     return TookEffect(by=self._by)
                 case "g" if result := _read("Result"):
@@ -120,36 +129,35 @@ class Reviewer:
         while (typed := _read("Answer (or just Enter)")) is not None:
             if typed:
                 return Answer(value_for(question, typed), by=self._by)
-            match self._choose("What now?", {"a": "answer", "r": "reject the call", "l": "later"}):
+            match choose(self._screen, "What now?", {"a": "answer", "r": "reject the call", "l": "later"}):
                 case "r" if (reason := _read("Reason")) is not None:
                     return Reject(reason, by=self._by)
                 case "l":
                     break
         return None
 
-    def _is_routine(self, question: Question) -> bool:
-        return question.verdict.kind == "approval" and question.verdict.by == (self._routine,)
-
     def _diff_of(self, call: Call) -> str:
         with contextlib.suppress(ToolError):
             return self._diff(call) if self._diff else ""
         return ""
 
-    def _choose(self, question: str, choices: Mapping[str, str]) -> str:
-        offered = ", ".join(f"[{key}]{text[1:]}" for key, text in choices.items())
-        _drop_type_ahead()
-        while True:
-            self._screen.write(f"  {question} {offered}: ")
-            try:
-                line = sys.stdin.readline()
-            except KeyboardInterrupt:
-                line = ""
-            if not line:
-                self._screen.line()
-                return "l"
-            typed = unicodedata.normalize("NFKC", line).strip().lower()  # An input method types full-width letters.
-            if chosen := next((key for key, text in choices.items() if typed and text.startswith(typed)), None):
-                return chosen
+
+def choose(screen: Screen, question: str, choices: Mapping[str, str]) -> str:
+    """The key of a choice, or "l", for later, after Ctrl-C or Ctrl-D."""
+    offered = ", ".join(f"[{key}]{text[1:]}" for key, text in choices.items())
+    _drop_type_ahead()
+    while True:
+        screen.write(f"  {question} {offered}: ")
+        try:
+            line = sys.stdin.readline()
+        except KeyboardInterrupt:
+            line = ""
+        if not line:
+            screen.line()
+            return "l"
+        typed = unicodedata.normalize("NFKC", line).strip().lower()  # An input method types full-width letters.
+        if chosen := next((key for key, text in choices.items() if typed and text.startswith(typed)), None):
+            return chosen
 
 
 def _read(label: str, text: str = "") -> str | None:

@@ -4,8 +4,21 @@ from sekisho.context.accounting import Step, steps
 from sekisho.context.disclosure import ToolSearch
 from sekisho.context.plan import Plan
 from sekisho.context.results import Mask, Offload
+from sekisho.context.skills import Skills
 from sekisho.context.summary import Summarize
 from sekisho.context.view import ShowState, View
 from sekisho.context.window import Window
 
-__all__ = ["Mask", "Offload", "Plan", "ShowState", "Step", "Summarize", "ToolSearch", "View", "Window", "steps"]
+__all__ = [
+    "Mask",
+    "Offload",
+    "Plan",
+    "ShowState",
+    "Skills",
+    "Step",
+    "Summarize",
+    "ToolSearch",
+    "View",
+    "Window",
+    "steps",
+]

@@ -25,10 +25,13 @@ def granted(policy: SandboxPolicy, can_copy: Callable[[], bool]) -> SandboxPolic
     if needs_copy and not can_copy():
         return policy
     pointer = found.top / ".git"
+    repository = () if within(found.common, policy.writable) else (found.common,)
+    is_read_only = within(policy.workspace, policy.read_only)  # Then so is its history.
     return replace(
         policy,
         checkout=found._replace(is_copied=needs_copy),
-        write=policy.write + (() if within(found.common, policy.writable) else (found.common,)),
+        write=policy.write + repository,
+        read_only=policy.read_only + (repository if is_read_only else ()),
         read=policy.read + ((pointer,) if needs_copy and pointer.is_file() else ()),
     )
 

@@ -35,7 +35,7 @@ def canonical_host(given: str) -> str:
 
 
 class Destination(NamedTuple):
-    """In a list, a host may begin with "*.", and port 0 stands for any."""
+    """In a list, a host may begin with "*.", or be "*" for any name, and port 0 stands for any."""
 
     host: str
     port: int
@@ -49,7 +49,7 @@ class Destination(NamedTuple):
         return cls(canonical_host(parts["address"] or parts["name"]), int(parts["port"] or default_port))
 
     def covers(self, wanted: "Destination") -> bool:
-        is_subdomain = self.host.startswith("*.") and wanted.host.endswith(self.host[1:]) and not _is_address(wanted)
+        is_subdomain = self.host.startswith("*") and wanted.host.endswith(self.host[1:]) and not _is_address(wanted)
         return (is_subdomain or wanted.host == self.host) and self.port in (0, wanted.port)
 
     def __str__(self) -> str:
@@ -100,6 +100,8 @@ class HostList:
 
 
 def _entry(text: str) -> Destination:
+    if text == "*":
+        return Destination("*", 0)
     try:
         if not isinstance(text, str):
             raise ValueError("it is not text")

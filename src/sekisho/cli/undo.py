@@ -1,0 +1,18 @@
+"""Take back what the coding agent's last turn in this folder changed. Repeat it to go further back."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from sekisho.cli.checkpoints import Checkpoints
+from sekisho.cli.failure import Exit
+from sekisho.cli.screen import Screen
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="also where you have changed the same files since")
+
+
+def main(args: argparse.Namespace) -> int:
+    Screen(sys.stdout).line(f"Put back: {Checkpoints(Path.cwd()).undo(force=args.force)}")
+    return Exit.DONE
