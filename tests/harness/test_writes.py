@@ -250,3 +250,20 @@ def test_the_list_of_writes_shows_no_credential_and_nothing_behind_a_filters_bac
 
     (agent := agent_with([sync], call("sync"), harness=[rules(**hooks)])).run("Go.")
     assert told(agent).splitlines()[-1] == listed
+
+
+def test_the_model_is_told_when_a_tool_does_not_come_back_to_an_approved_write():
+    pay, receipts = payer(paid := []), [5, 5, 5]
+    pay.guard(lambda ctx: ctx.require_approval("Over the total.") if len(ctx.calls) == 2 else None)
+
+    @tool
+    async def pay_all(ctx: Context) -> str:
+        """Pay each receipt, and throw it away."""
+        while receipts:
+            await ctx.call(pay, amount=receipts[0])
+            receipts.pop(0)
+        return "All are paid."
+
+    agent = agent_with([pay_all], call("pay_all"))
+    answer_all(agent, agent.run("Pay."))
+    assert paid == [5, 5] and 'never made:\n- pay {"amount":5}\nThese writes inside it did happen:' in told(agent)

@@ -76,11 +76,18 @@ def _remarks(state: CallState, result: ToolResult) -> Iterator[str]:
     if edited := [_named(step.call) if shown else step.call.name for step, shown in inside if _ran_edited(step)]:
         yield from _listed("A person changed the arguments of steps inside it. What ran was:", edited)
     returned = result.status == "ok" and not result.cause
-    for status, heading in () if returned else _WRITES_INSIDE:
+    skipped = [_named(step.call) if shown else step.call.name for step, shown in inside if _was_passed_by(step)]
+    if returned and skipped:
+        yield from _listed(_PASSED_BY, skipped)
+    for status, heading in () if returned and not skipped else _WRITES_INSIDE:
         writes = [_named(step.call) if shown else step.call.name for step, shown in inside if _wrote(step, status)]
         yield from _listed(heading, writes) if writes else ()
 
 
+_PASSED_BY = (
+    "After a pause this ran again and took another path, so its own account may be wrong. "
+    "It had asked for these calls, and they were never made:"
+)
 _WRITES_INSIDE = (
     (("ok", "withheld"), "These writes inside it did happen:"),
     (("uncertain",), "These writes inside it may have happened. Do not repeat them without checking:"),
@@ -97,6 +104,11 @@ def _visible_steps(state: CallState, *, shown: bool = True) -> Iterator[tuple[Ca
 
 def _ran_edited(step: CallState) -> bool:
     return step.called is not None and step.was_edited
+
+
+def _was_passed_by(step: CallState) -> bool:
+    """Its caller paused for it, and on being entered again did not come back to it."""
+    return bool(step.questions) and step.result is not None and step.result.status == "cancelled"
 
 
 def _wrote(step: CallState, statuses: tuple[str, ...]) -> bool:
