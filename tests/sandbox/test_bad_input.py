@@ -146,11 +146,12 @@ def test_a_fork_loop_is_stopped(workspace):
 def test_odd_files_are_left_out_or_named_as_text_and_all_are_cleaned_up(scratch):
     code = """
 import os
-os.mkfifo('pipe'); open(b'\\xff', 'w'); open('sparse', 'w').truncate(500 << 20); os.mkdir('locked', 0)
+os.mkfifo('pipe'); open(b'\\xff', 'w'); os.mkdir('locked', 0)
+for name in ('a', 'sparse'): open(name, 'w').truncate(15 << 20)  # Together they pass the limit, and take no room.
 for _ in range(1100): os.mkdir('d'); os.chdir('d')
 """
-    done = local("python").execute(code)
-    assert [file.name for file in done.files] == ["\\xff"]
+    done = local("python", disk_mb=20).execute(code)
+    assert [file.name for file in done.files] == ["a", "\\xff"]
     assert "sparse" in done.notes[0]
     assert not os.listdir(scratch)
 
