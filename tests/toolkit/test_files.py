@@ -197,3 +197,9 @@ def test_diff_of_other_and_failing_calls(workspace, root):
         workspace.diff(call("edit_file", path="a", old="x", new="y"))
     with pytest.raises(DefinitionError, match="not a folder"):
         Workspace(root / "missing")
+
+
+def test_a_search_doubts_only_a_file_that_it_could_not_decode(use, root):
+    (root / "valid.txt").write_text("x \ufffd")
+    (root / "latin.txt").write_bytes(b"caf\xe9")
+    assert use("search_files", pattern="x").text.endswith("not utf-8: latin.txt]")

@@ -31,6 +31,7 @@ COMMANDS = {
     "lint": "check the contracts of an agent's tools",
     "doctor": "check what works on this machine",
     "serve": "serve an agent over HTTP, with a page for chat and approvals",
+    "completion": "print a script for your shell's Tab key",
     "worker": "carry out runs from a Temporal task queue",
 }
 

@@ -1,5 +1,6 @@
 """Files going in, and the preview of them that the model gets with the prompt."""
 
+import codecs
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -57,8 +58,8 @@ def attach(prompt: str, files: Sequence[File], own: Agent | None) -> tuple[str, 
     if own:
         check(files, own)
     in_sandbox = not own or _has_sandbox(own)
-    described = [preview(file) if in_sandbox or _is_shown(file, own) else _whole(file) for file in files]
-    return "\n\n".join([*described, prompt]), [file for file in files if _is_shown(file, own) or (own and in_sandbox)]
+    described = [preview(file) if in_sandbox or is_shown(file, own) else whole(file) for file in files]
+    return "\n\n".join([*described, prompt]), [file for file in files if is_shown(file, own) or (own and in_sandbox)]
 
 
 def check(files: Sequence[File], own: Agent) -> None:
@@ -69,14 +70,14 @@ def check(files: Sequence[File], own: Agent) -> None:
             "Give larger ones to its sandbox: Python(files=[...])."
         )
     for file in () if _has_sandbox(own) else files:
-        if not _is_shown(file, own) and (len(file.data) > HEAD_BYTES or b"\0" in file.data):
+        if not is_shown(file, own) and not fits_in_prompt(file):
             raise UsageError(
                 f"Your agent has no sandbox, so {file.name} would go into the prompt, which takes only UTF-8 text "
                 f"of up to {HEAD_BYTES >> 10} KB. Add Python() to its tools."
             )
 
 
-def _is_shown(file: File, own: Agent | None) -> bool:
+def is_shown(file: File, own: Agent | None) -> bool:
     """Whether a model can be shown the file itself."""
     if file.is_image:
         return True
@@ -89,8 +90,22 @@ def _has_sandbox(agent: Agent) -> bool:
     return any(tool.language for tool in agent.tools)
 
 
-def _whole(file: File) -> str:
-    return f"The file {file.name!r}:\n{file.data.decode('utf-8-sig', 'backslashreplace')}"
+def fits_in_prompt(file: File) -> bool:
+    return len(file.data) <= HEAD_BYTES and b"\0" not in file.data
+
+
+def _remark_on_encoding(head: bytes) -> str:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head, final=len(head) < HEAD_BYTES)
+    except UnicodeDecodeError:
+        return " It is not UTF-8, so find its encoding first, such as cp932 (Shift JIS) or cp1252. Bytes show as \\x.."
+    return ""
+
+
+def whole(file: File) -> str:
+    return (
+        f"The file {file.name!r}:{_remark_on_encoding(file.data)}\n{file.data.decode('utf-8-sig', 'backslashreplace')}"
+    )
 
 
 def preview(file: File) -> str:
@@ -102,7 +117,8 @@ def preview(file: File) -> str:
         lines = sheets
     elif b"\0" in head:
         return f"{intro} It begins with the bytes {head[:48]!r}."
-    else:  # Bytes of another encoding show as \x.., which tells the model as much.
+    else:
+        intro += _remark_on_encoding(head)
         lines = re.split(r"\r\n|\r|\n", head.decode("utf-8-sig", "backslashreplace").rstrip(), maxsplit=LINES)[:LINES]
     return "\n".join([f"{intro} It begins:", *(clip(visible(line), LINE_CHARS) for line in lines)])
 

@@ -14,8 +14,10 @@ from sekisho import Result, Usage
 from sekisho.cli import attachments, options
 from sekisho.cli.agent_spec import AgentSpec, compacting, model_named
 from sekisho.cli.checkpoints import Checkpoints
-from sekisho.cli.driver import RunDriver, new_name
+from sekisho.cli.driver import GO_ON, RunDriver, new_name
+from sekisho.cli.extras import Extras, mentioned_in
 from sekisho.cli.failure import Exit, UsageError, explain
+from sekisho.cli.keyboard import Keyboard
 from sekisho.cli.live import LiveView
 from sekisho.cli.outcome import explain_ending
 from sekisho.cli.progress import coloured_diff
@@ -28,9 +30,11 @@ from sekisho.journal import Journal, RunInfo
 from sekisho.transcript import Reply
 
 KEYS = {
+    "@FILE": "send a file with the prompt; Tab completes its name",
+    "!COMMAND": "run it yourself, outside the sandbox; the model sees its output with your next prompt",
     "Alt-Enter": "break a line",
     "Ctrl-R": "search earlier prompts",
-    "Ctrl-C": "stop the step, and keep the conversation",
+    "Esc, Ctrl-C": "stop the step, and keep the conversation",
     "Ctrl-D": "leave",
 }
 MAX_SEARCHED_RUNS = 1000
@@ -66,7 +70,12 @@ class ChatSession:
         self._view = LiveView(self._screen, self._replies)
         self._driver = RunDriver(self._spec, self._screen, self._view, out)
         self._compact = self._leaving = False
-        self._news: list[str] = []  # What the model is to be told with the next prompt.
+        self._extras, self._keyboard = Extras(self._spec), Keyboard(echo=self._screen.plain)
+        if (
+            self._driver.reviewer.is_interactive and not spec.agent
+        ):  # The user's own agent may read the terminal itself.
+            self._driver.keyboard = self._view.keyboard = self._keyboard
+            self._agent = self._agent.replace(context=[self._keyboard.give_way, *self._agent.context])
 
     def run(self) -> int:
         """Talk until the input ends. With no terminal to ask at, the first turn that is not done ends it too."""
@@ -75,8 +84,11 @@ class ChatSession:
         code = Exit.DONE
         with self._driver:
             self._greet()
-            for text in prompts(self._commands()):
+            for text in prompts(self._commands(), self._keyboard.take_draft):
                 code = self._take(text)
+                while self._keyboard.entries and not self._leaving:
+                    self._view.progress.block(entry := self._keyboard.entries.pop(0), "> ")
+                    code = self._take(entry)
                 if self._leaving or (code and not sys.stdin.isatty()):
                     break
         if self._agent.journal.durable and self._runs():
@@ -100,12 +112,16 @@ class ChatSession:
     def _take(self, text: str) -> Exit:
         """One entry of the user's. Nothing that goes wrong in it ends the conversation."""
         try:
+            if text.startswith("!") and sys.stdin.isatty():
+                self._extras.run(text[1:], self._screen)
+                return Exit.DONE
             if not (command := re.fullmatch(r"/([a-z]+)(?: +(.*))?", text)):
                 return self._ask(text)
             return self._command(command[1], command[2] or "") or Exit.DONE
         except KeyboardInterrupt:
-            self._screen.line()
-            self._remark("Stopped. Say what to do instead, or /resume.")
+            if not self._keyboard.entries:
+                self._screen.line()
+                self._remark("Stopped. Say what to do instead, or /resume.")
             return Exit.INTERRUPTED
         except BrokenPipeError:
             raise
@@ -122,17 +138,20 @@ class ChatSession:
         agent, spec, earlier = self._agent, self._spec, self._driver.run_id
         if self._compact:
             agent, spec = compacting(agent), spec.replace(compact=True)
-        given: dict[str, Any] = {"thread": self._thread}
-        text = "\n\n".join([*self._news, text])
+        mentioned = mentioned_in(text) if sys.stdin.isatty() else []
+        text, added = self._extras.added_to(text, agent, mentioned)
+        if mentioned:
+            self._remark(f"Attached: {', '.join(mentioned)}")
+        given: dict[str, Any] = {"thread": self._thread, "files": added}
         if self._is_first_turn:
             text, files = attachments.attach(text, self._files, agent if spec.agent else None)
-            given |= {"state": self._state, "files": files}
+            given |= {"state": self._state, "files": [*files, *added]}
         try:
             return self._conclude(self._driver.start(agent, spec, text, **given))
         finally:
             if self._driver.run_id != earlier:  # Else the turn never began.
                 self._is_first_turn = self._compact = False
-                self._news.clear()
+                self._extras.clear()
 
     def _conclude(self, result: Result[Any]) -> Exit:
         if result.status == "done" and not self._was_said(result):
@@ -143,6 +162,8 @@ class ChatSession:
             self._remark(f"{counted(len(result.pending), 'question')} left open. /resume asks.")
         else:
             explain_ending(result, self._driver)
+        if result.status == "exhausted":
+            self._remark("/resume goes on, with a new budget.")
         turn, total = spend(result.usage), spend(sum((run.usage for run in self._runs()), Usage()))
         self._remark(turn if turn == total else f"{turn}  (in all: {total})")
         return Exit[result.status.upper()]
@@ -199,12 +220,23 @@ class ChatSession:
         self._remark("The conversation will be summarised with your next prompt.")
 
     def do_resume(self) -> Exit:
-        """go on with a turn that was stopped, failed or left undecided"""
+        """go on with a turn that was stopped, failed, exhausted or left undecided"""
         runs = self._runs()
-        is_over = runs and runs[0].status in ("done", "terminated", "exhausted")
+        if runs and runs[0].status == "exhausted":
+            return self._ask(GO_ON)
+        is_over = runs and runs[0].status in ("done", "terminated")
         if not runs or (is_over and not Questions(self._agent.journal.transcript(thread=self._thread)).open):
             raise UsageError("There is no turn to go on with.")
         return self._conclude(self._driver.resume(self._agent, self._spec, runs[0].run_id, {}))
+
+    def do_attach(self, path: str = "") -> None:
+        """send a file or an image with your next prompt"""
+        if not path:
+            raise UsageError("Name a file after /attach.")
+        self._extras.attach(
+            path.strip("'\""), self._agent
+        )  # A terminal quotes the name of a file that is dropped on it.
+        self._remark("It goes with your next prompt.")
 
     def do_diff(self) -> None:
         """what the last turn changed"""
@@ -216,13 +248,13 @@ class ChatSession:
         if flag not in ("", "--force"):
             raise UsageError("/undo takes only --force after it.")
         names = Checkpoints(Path(self._spec.folder)).undo(force=bool(flag))
-        self._news.append(f"[I undid a turn of yours. These are as they were before it: {names}]")
+        self._extras.news.append(f"[I undid a turn of yours. These are as they were before it: {names}]")
         self._remark(f"Put back: {names}")
 
     def do_new(self) -> None:
         """begin another conversation"""
         self._thread, self._is_first_turn, self._compact = new_name(), True, False
-        self._news.clear()
+        self._extras.clear()
         self._remark("This is a new conversation.")
 
     def do_help(self) -> None:

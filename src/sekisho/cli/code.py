@@ -13,6 +13,7 @@ from sekisho.cli.chat_session import ChatSession, add_thread, thread_for
 from sekisho.cli.failure import UsageError
 from sekisho.cli.outcome import run_and_report
 from sekisho.cli.project import Project
+from sekisho.cli.prompt import add_stdin, prompt_from
 from sekisho.cli.screen import Screen
 
 
@@ -31,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     options.add_model(parser)
     options.add_instructions(parser)
+    add_stdin(parser)
     add_thread(parser)
     options.add_json(parser)
     options.add_quiet(parser)
@@ -40,8 +42,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    if args.prompt is None and (args.json or args.quiet):
-        raise UsageError("--json and --quiet need a PROMPT.")
+    if args.prompt is None and (args.json or args.quiet or args.stdin):
+        raise UsageError("--stdin, --json and --quiet need a PROMPT.")
     settings = config.load(Path.cwd())
     project = Project(args, settings)
     asked = AgentSpec.from_args(args, settings).replace(coder=project.options)
@@ -49,7 +51,7 @@ def main(args: argparse.Namespace) -> int:
         Screen(sys.stderr).line((notice, "dim"))
     if args.prompt is None:
         return ChatSession(args, asked).run()
-    prompt = options.prompt_from(args.prompt)
-    agent, spec = asked.build()
-    thread = thread_for(args, agent.journal, spec) if args.thread or args.latest else None
-    return run_and_report(args, spec, None, lambda driver: driver.start(agent, spec, prompt, thread=thread))
+    with prompt_from(args) as prompt:
+        agent, spec = asked.build()
+        thread = thread_for(args, agent.journal, spec) if args.thread or args.latest else None
+        return run_and_report(args, spec, None, lambda driver: driver.start(agent, spec, prompt, thread=thread))

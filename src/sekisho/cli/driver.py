@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import secrets
 import sys
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from sekisho.cli.agent_spec import AgentSpec
 from sekisho.cli.answers import AnyAnswer, login_name
 from sekisho.cli.checkpoints import Checkpoints
 from sekisho.cli.failure import UsageError
+from sekisho.cli.keyboard import Keyboard
 from sekisho.cli.live import LiveView
 from sekisho.cli.questions import Question, Questions
 from sekisho.cli.review import Reviewer
@@ -25,6 +27,15 @@ from sekisho.models import Local
 from sekisho.toolkit import Workspace
 from sekisho.transcript import Delta, Entry, Printed, Resumed, Started, ToolResult
 
+GO_ON = "Go on from where you stopped."
+HOSTED = {
+    "OPENAI_API_KEY": "openai:gpt-5",
+    "ANTHROPIC_API_KEY": "anthropic:NAME",
+    "AZURE_OPENAI_API_KEY": "azure:NAME",
+} | {
+    f"{vendor.upper()}_API_KEY": f"{vendor}:NAME" for vendor in ("deepseek", "gemini", "groq", "mistral", "openrouter")
+}
+
 
 class RunDriver:
     """One event loop for all of a command's runs, so that connections last. Ctrl-C cancels just the run under way.
@@ -34,6 +45,7 @@ class RunDriver:
 
     def __init__(self, spec: AgentSpec, screen: Screen, view: LiveView | None, out: Path | None, by: str = "") -> None:
         self.screen, self.reviewer = screen, reviewer_for(spec, screen, by or login_name())
+        self.keyboard: Keyboard | None = None
         self.saved: list[Path] = []
         self.run_id = ""  # Of the latest run that began.
         self._view, self._out = view, out
@@ -69,6 +81,8 @@ class RunDriver:
             self._view.model_is_embedded = isinstance(agent.model, Local)
             # A model's first use draws the progress of its download.
             self._view.is_suspended = self._view.model_is_embedded and agent.model.context_window is None
+        if spec.model == "local" and agent.model.context_window is None:
+            self._mention_hosted_model()
         self._spec = spec if agent.journal.durable else None
         try:
             with contextlib.nullcontext() if spec.coder is None else Checkpoints(Path(spec.folder)).around_turn():
@@ -76,6 +90,11 @@ class RunDriver:
         finally:
             files, self._files = self._files, []
             self.saved = outputs.save(files, self._out, self.screen) if self._out else []
+
+    def _mention_hosted_model(self) -> None:
+        if key := next(filter(os.environ.get, HOSTED), None):
+            remedy = f"{key} is set: to use that instead, press Ctrl-C and give --model {HOSTED[key]}"
+            self.screen.line((f"The local model is a 3.4 GB download. {remedy}", "yellow"))
 
     def _ask_until_settled(self, agent: Agent, result: Result[Any], *, deferred_too: bool = False) -> Result[Any]:
         answers: dict[str, AnyAnswer] = {}
@@ -106,7 +125,8 @@ class RunDriver:
         task = asyncio.current_task()
         ctrl_c.set(lambda: bool(task and task.cancelling()))  # Nothing else cancels it.
         # Stdout is for the answer, whatever the agent's own tools print.
-        with contextlib.redirect_stdout(sys.stderr):
+        listening = self.keyboard.listening() if self.keyboard else contextlib.nullcontext()
+        with contextlib.redirect_stdout(sys.stderr), listening:
             try:
                 async with contextlib.aclosing(events):  # type: ignore[type-var]
                     while not isinstance(event := await anext(events), Result):

@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import get_app
-from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter, merge_completers
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
@@ -17,11 +18,15 @@ from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import Output, create_output
 
 from sekisho.cli import places
+from sekisho.cli.text import one_line
 
 
-def prompts(commands: Mapping[str, str]) -> Iterator[str]:
-    """What the user enters, until the end of input. `commands` are offered, with what they do, after a slash."""
-    read = _editor(commands) if sys.stdin.isatty() else _next_line
+def prompts(commands: Mapping[str, str], draft: Callable[[], str]) -> Iterator[str]:
+    """What the user enters, until the end of input.
+
+    `commands` are offered, with what they do, after a slash. Each entry begins as what `draft` gives.
+    """
+    read = _editor(commands, draft) if sys.stdin.isatty() else _next_line
     while True:
         try:
             if text := read().strip():
@@ -58,13 +63,13 @@ def _output() -> Output:
     return create_output(always_prefer_tty=True)
 
 
-def _editor(commands: Mapping[str, str]) -> Callable[[], str]:
+def _editor(commands: Mapping[str, str], draft: Callable[[], str]) -> Callable[[], str]:
     session: PromptSession[str] = PromptSession(
         [("" if os.environ.get("NO_COLOR") else "ansigreen bold", "> ")],
         multiline=True,
         prompt_continuation="  ",
         history=_history(),
-        completer=_Commands(commands),
+        completer=merge_completers([_Commands(commands), _Files()]),
         complete_while_typing=Condition(lambda: get_app().current_buffer.text.startswith("/")),
         key_bindings=_keys(),
         input_processors=[TabsProcessor(char1=" ", char2=" ")],
@@ -75,7 +80,7 @@ def _editor(commands: Mapping[str, str]) -> Callable[[], str]:
 
     def read() -> str:
         try:
-            return session.prompt()
+            return session.prompt(default=draft())
         except KeyboardInterrupt:
             if not session.default_buffer.text:
                 print("Ctrl-D or /exit leaves.", file=sys.stderr)
@@ -102,6 +107,14 @@ def _keys() -> KeyBindings:
         event.current_buffer.insert_text("\n")
 
     return keys
+
+
+class _Files(Completer):
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterable[Completion]:
+        if typed := re.search(r"""(?:^/attach +|(?<!\S)@"|(?<!\S)@(?=\S*$))([^"\n]*)$""", document.text_before_cursor):
+            for each in PathCompleter(expanduser=True).get_completions(Document(typed[1]), complete_event):
+                slash = "/" if each.display_text.endswith("/") else ""
+                yield Completion(each.text + slash, display=one_line(each.display_text))
 
 
 class _Commands(Completer):

@@ -9,6 +9,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from sekisho import Usage
+from sekisho.cli.keyboard import Keyboard
 from sekisho.cli.markdown import Prose, split_settled
 from sekisho.cli.progress import ProgressPrinter
 from sekisho.cli.screen import Screen
@@ -27,6 +28,7 @@ class LiveView:
         self.usage = Usage()
         self.is_suspended = False  # Something else is drawing on the terminal, until the next reply.
         self.model_is_embedded = False  # Such a model has to be loaded before its first reply.
+        self.keyboard: Keyboard | None = None
         self._replies = replies
         self._draft = ""  # What has streamed and is not yet printed for good.
         self._printed = ""  # The latest output of the programs that are running.
@@ -125,5 +127,11 @@ class LiveView:
         for line in self._printed.splitlines()[-GLIMPSE_LINES:]:
             yield Text(visible(line), "dim", no_wrap=True, overflow="ellipsis")
         spent = f" · {spend(self.usage)}" if self.usage.requests else ""
+        spent += " · Esc stops" if self.keyboard else ""
         self._spinner.text = Text(f"{self._doing} · {time.monotonic() - self._since:.0f} s{spent}", "dim")
         yield self._spinner
+        if self.keyboard:
+            for entry in self.keyboard.entries[-GLIMPSE_LINES:]:
+                yield Text(f"Next: {one_line(entry)}", "dim", no_wrap=True, overflow="ellipsis")
+            if typed := self.keyboard.draft:
+                yield Text(f"> {visible(typed[-2 * console.width :])}")

@@ -10,8 +10,6 @@ from typing import Any
 
 from sekisho.cli.failure import UsageError
 
-MAX_PROMPT_BYTES = 16 << 20
-
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -37,8 +35,8 @@ def add_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-f", "--file", action="append", default=[], help="copy a file into the sandbox (repeatable)")
 
 
-def add_inputs(parser: argparse.ArgumentParser) -> None:
-    add_file(parser)
+def add_inputs(parser: argparse.ArgumentParser, action: str = "extend") -> None:
+    parser.add_argument("-f", "--file", action=action, nargs="+", default=[], help="copy files into the sandbox")
     parser.add_argument("--state", type=json_object, metavar="JSON", help="state for the agent's tools and rules")
 
 
@@ -150,14 +148,6 @@ def folder_to_be(text: str) -> Path:
     if not (nearest := next(each for each in (path, *path.parents) if each.exists())).is_dir():
         raise argparse.ArgumentTypeError(f"{nearest} is not a folder")
     return path
-
-
-def prompt_from(argument: str) -> str:
-    """The prompt that an argument gives, where "-" stands for standard input."""
-    prompt = read_stdin(MAX_PROMPT_BYTES).decode("utf-8-sig", "replace") if argument == "-" else argument
-    if not prompt.strip():
-        raise UsageError("The prompt is empty. Say what you want done.")
-    return prompt
 
 
 def read_stdin(limit: int) -> bytes:

@@ -41,6 +41,9 @@ def run_and_report(
         print(as_text(result.output))
     sys.stdout.flush()
     explain_ending(result, driver)
+    if result.status == "exhausted":
+        flags = " ".join(f"--max-{limit} {value}" for limit, value in (spec.budget or {"steps": 100}).items())
+        steps.line(("To go on with a new budget: ", "dim"), f"sekisho resume {result.run_id} {flags}")
     if not args.quiet:
         steps.line((f"run {result.run_id} · {result.status} · {spend(result.usage)}", "dim"))
     return Exit[result.status.upper()]

@@ -1,5 +1,7 @@
 """Go on with a run that paused, failed, crashed or was cancelled. For one that is over, print its result.
 
+One that is exhausted goes on, as the next run of its thread, if you give a new budget such as --max-steps.
+
 At a terminal you are asked about whatever is still pending. ID is that of a question, which makes the command safe to
 repeat. It may also be a call's, or be left out where only one question fits the flag.
 """
@@ -8,6 +10,8 @@ import argparse
 import sys
 
 from sekisho.cli import answers, lookup, options
+from sekisho.cli.agent_spec import LIMITS
+from sekisho.cli.driver import GO_ON
 from sekisho.cli.failure import UsageError
 from sekisho.cli.lookup import RecordedRun
 from sekisho.cli.outcome import run_and_report
@@ -46,6 +50,14 @@ def main(args: argparse.Namespace) -> int:
             said = f"Question {question.id} is closed ({question.outcome_in_words}), so its answer changes nothing."
             Screen(sys.stderr).line((one_line(said), "yellow"))
     agent = run.agent
+    has_new_budget = any(getattr(args, f"max_{limit}") for limit in LIMITS)
+    if run.info.status == "exhausted" and has_new_budget and not (given or args.from_step):
+        thread = run.info.thread
+        if (latest := run.journal.runs(thread=thread, limit=1)[0].run_id) != run.run_id:
+            raise UsageError(f"The conversation has gone on since that run. Its latest is: sekisho resume {latest}")
+        return run_and_report(
+            args, run.spec, out, lambda driver: driver.start(agent, run.spec, GO_ON, thread=thread), by
+        )
     run_id = agent.fork(run.run_id, step=args.from_step) if args.from_step else run.run_id
     if args.from_step:
         run.spec.save(run_id)

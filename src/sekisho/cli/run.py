@@ -4,16 +4,19 @@ import argparse
 
 from sekisho.cli import attachments, options
 from sekisho.cli.agent_spec import AgentSpec
+from sekisho.cli.chat_session import add_thread, thread_for
 from sekisho.cli.outcome import run_and_report
+from sekisho.cli.prompt import add_stdin, prompt_from, take_from_files
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", metavar="PROMPT", help='what to do, or "-" to read it from standard input')
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help='what to do, or "-" to read it from standard input')
     options.add_model(parser)
     options.add_agent(parser)
     options.add_instructions(parser)
-    options.add_inputs(parser)
-    parser.add_argument("--thread", type=options.name, metavar="NAME", help="a conversation to continue or begin")
+    options.add_inputs(parser, "append")
+    add_stdin(parser)
+    add_thread(parser)
     options.add_out(parser)
     options.add_json(parser)
     options.add_quiet(parser)
@@ -23,8 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    asked, prompt = AgentSpec.for_prompts(args), options.prompt_from(args.prompt)
-    agent, spec = asked.build()
-    prompt, files = attachments.attach(prompt, asked.attached, agent if args.agent else None)
-    given = {"files": files, "state": args.state, "thread": args.thread}
-    return run_and_report(args, spec, args.out, lambda driver: driver.start(agent, spec, prompt, **given))
+    take_from_files(args)
+    with prompt_from(args) as prompt:
+        asked = AgentSpec.for_prompts(args)
+        agent, spec = asked.build()
+        prompt, files = attachments.attach(prompt, asked.attached, agent if args.agent else None)
+        thread = thread_for(args, agent.journal, spec) if args.thread or args.latest else None
+        given = {"files": files, "state": args.state, "thread": thread}
+        return run_and_report(args, spec, args.out, lambda driver: driver.start(agent, spec, prompt, **given))

@@ -44,13 +44,13 @@ def matches(folder: Folder, paths: Iterable[Path], pattern: str, encoding: str) 
     might_match = (lambda _: True) if r"\A" in pattern or r"\z" in pattern else _matcher(f"(?mR){pattern}")
     for path in paths:
         try:
-            document = Document.decode(folder.name(path), folder.read(path), encoding, "replace")
+            document, is_exact = _decoded(folder.name(path), folder.read(path), encoding)
         except BinaryError:
             continue
         except ToolError:
             doubtful.append(folder.name(path))
             continue
-        if "\ufffd" in document.text:
+        if not is_exact:
             doubtful.append(document.name)
         for number, line in enumerate(document.lines if might_match(document.text) else (), 1):
             if is_match(line):
@@ -58,6 +58,14 @@ def matches(folder: Folder, paths: Iterable[Path], pattern: str, encoding: str) 
     if doubtful:
         names = ", ".join(doubtful[:5]) + (f" and {len(doubtful) - 5} more" if doubtful[5:] else "")
         yield f"[Not searched in full, being too large, unreadable or not {encoding}: {names}]"
+
+
+def _decoded(name: str, data: bytes, encoding: str) -> tuple[Document, bool]:
+    """As much as can be read of a file, and whether that is all of it."""
+    try:
+        return Document.decode(name, data, encoding), True
+    except ToolError:
+        return Document.decode(name, data, encoding, "replace"), False
 
 
 def shortened(line: str, limit: int) -> str:
