@@ -7,11 +7,14 @@ It needs Linux, the `data` extra and `bwrap`. The contenders take turns, so that
 is timed from the call to the answer: Sekisho's and bubblewrap's include their teardown, and Jupyter's does not.
 Starting Sekisho's fork server is paid once, and reported apart. It forks each sandbox's processes one call ahead;
 calls here come back to back, so that work competes with the timed call.
+Jupyter's environment, which holds no Sekisho, also stands for a user's own interpreter, in `python=`.
 A megabyte is 2**20 bytes. Exits with 1 if a target is missed.
 """
 
 import argparse
+import collections
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -61,17 +64,22 @@ def timed(run, code, expected):
     return seconds
 
 
-def bubblewrap(code):
-    folders = {"/usr", "/lib", "/lib64", "/bin", sys.prefix, sys.base_prefix}
+@functools.cache
+def prefixes(python):
+    """This imports pandas, so that its bytecode is cached, which bubblewrap's read-only mounts could not do."""
+    code = "import pandas, sys; print(sys.prefix, sys.base_prefix, sep='\\n')"
+    return subprocess.check_output([python, "-c", code], text=True).splitlines()
+
+
+def bubblewrap(code, python=sys.executable):
+    folders = {"/usr", "/lib", "/lib64", "/bin", *prefixes(python)}
     binds = [word for folder in sorted(folders) for word in ("--ro-bind-try", folder, folder)]
     command = ["bwrap", "--unshare-all", "--die-with-parent", "--tmpfs", "/tmp", "--proc", "/proc", "--dev", "/dev"]
-    return subprocess.run([*command, *binds, sys.executable, "-I", "-c", code], capture_output=True, text=True)
+    return subprocess.run([*command, *binds, python, "-I", "-c", code], capture_output=True, text=True)
 
 
 def race(engine, jupyter_python, rounds):
-    import pandas  # noqa: F401  So that its bytecode is cached, which bubblewrap's read-only mounts could not do.
-
-    times = {name: [] for name in ("sekisho", "plain", "bubblewrap", "jupyter", "follow-up", "jupyter follow-up")}
+    times, other = collections.defaultdict(list), Python(tier="native", python=jupyter_python)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
     with subprocess.Popen([jupyter_python, "-c", JUPYTER], bufsize=1, **pipes) as jupyter:
         for _ in range(rounds + 1):
@@ -82,6 +90,8 @@ def race(engine, jupyter_python, rounds):
                 follow_ups = [timed(session.execute, FOLLOW_UP, "2\n") for _ in range(FOLLOW_UPS)]
             times["follow-up"].append(statistics.median(follow_ups))
             times["bubblewrap"].append(timed(bubblewrap, PANDAS, "4950\n"))
+            times["other"].append(statistics.median(timed(other.execute, PANDAS, "4950\n") for _ in range(9)))
+            times["bubblewrap other"].append(timed(lambda code: bubblewrap(code, jupyter_python), PANDAS, "4950\n"))
             print(file=jupyter.stdin)
             if not (line := jupyter.stdout.readline()):
                 sys.exit(f"{jupyter_python} could not run a kernel. Install ipykernel and pandas there.")
@@ -151,13 +161,14 @@ def main():
         print(f"first plain run  {1000 * timed(engine.execute, FOLLOW_UP, '2' + os.linesep):8.0f} ms")
         print(f"first pandas run {1000 * timed(engine.execute, PANDAS, '4950' + os.linesep):8.0f} ms")
         print(f"namespaces: {engine.guards()[1].in_force}, cores: {os.cpu_count()}, load: {os.getloadavg()[0]:.1f}")
-        ms = race(engine, options.jupyter, options.rounds)
         megabytes = [idle_megabytes(engine, code, options.sessions) for code in (FOLLOW_UP, PANDAS)]
+        ms = race(engine, os.path.abspath(options.jupyter), options.rounds)
         leaked = leaks(engine, options.executions)
     print(f"fresh, plain     {ms['plain']:8.2f} ms")
     met = [max(megabytes) < 1500, not any(leaked.values())]
     for label, ours, peer, target in (
-        ("fresh, pandas", "sekisho", "bubblewrap", 10),
+        ("fresh, pandas", "sekisho", "bubblewrap", 30),
+        ("fresh, python=", "other", "bubblewrap other", 30),
         ("fresh, pandas", "sekisho", "jupyter", 25),
         ("follow-up", "follow-up", "jupyter follow-up", 10),
     ):

@@ -77,6 +77,12 @@ def test_a_container_commits_in_a_worktree_beside_a_hidden_file(projects):
     assert sh(projects / "linked", "git show --name-only --format=%an") == f"{NAME}\n\nnew\n"
 
 
+def test_a_worktree_works_in_a_container_too(projects):
+    script = "git commit -q --allow-empty -m second; touch $(git rev-parse --git-common-dir)/hooks/pre-commit"
+    assert "Read-only" in local("container-shell", workspace=projects / "linked").execute(script).stderr
+    assert sh(projects / "linked", "git log -1 --format='%an %s'") == f"{NAME} second\n"
+
+
 def test_hooks_kept_in_a_worktree_are_protected(projects):
     sh(projects / "linked", "mkdir hooks; git config core.hooksPath hooks")
     assert shell(projects / "linked").execute("touch hooks/pre-commit").status == "error"

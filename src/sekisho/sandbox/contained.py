@@ -63,9 +63,8 @@ class ContainerProcess:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             keeper.end(self._client, self._name)
 
-    def release(self, keep_scratch: bool) -> None:
-        if keep_scratch:
-            self.write(keeper.KEEP)
+    def release(self) -> None:
+        self.write(keeper.KEEP)
         self.write(b"")
         try:
             self._process.wait(PATIENCE)
@@ -172,9 +171,9 @@ class ContainerInterpreter:
             self._process.end()
             self._ended.set()
 
-    def release(self, keep_scratch: bool) -> None:
+    def release(self) -> None:
         if self.proxy:
             self.proxy.close()
         if threading.current_thread() is not self._reader:  # the collector may close a session from any thread
             self._reader.join(PATIENCE)  # until the client has gone, it would swallow what is meant for the keeper
-        self._process.release(keep_scratch)
+        self._process.release()

@@ -65,8 +65,8 @@ class Interpreter(Protocol):
     def kill(self) -> None:
         """Stop every process, and gather the last of the output."""
 
-    def release(self, keep_scratch: bool) -> None:
-        """Let go. Until now, it would have removed the scratch folder had the host died."""
+    def release(self) -> None:
+        """Let go. The scratch folder is left; until now, it would have been removed had the host died."""
 
 
 def next_message(interpreter: Interpreter, check: Callable[[], None], deadline: float, expected: Any) -> Any:

@@ -117,7 +117,7 @@ def _parents(path: str) -> list[str]:
 
 
 def _within(path: str, folders: Collection[str]) -> bool:
-    return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
+    return path in folders or any(parent in folders for parent in _parents(path))
 
 
 def _outermost(paths: Iterable[str]) -> list[str]:

@@ -73,7 +73,8 @@ def plan(
 
 def _environment(language: str, policy: SandboxPolicy, home: Path, root: Path) -> dict[str, str]:
     granted = policy.writable + policy.read
-    reachable = [each for each in os.get_exec_path() if os.path.isabs(each) and within(Path(each), granted)]
+    on_path = os.get_exec_path() if granted else []
+    reachable = [each for each in on_path if os.path.isabs(each) and within(Path(each), granted)]
     python = policy.pythons[0]
     scripts = os.path.dirname(python.executable)
     chosen = [scripts] if python.venv and python != environment.own() else []
@@ -208,12 +209,8 @@ class NativeInterpreter:
             self._tell(KILL)
             self._verdict()
 
-    def release(self, keep_scratch: bool) -> None:
-        if keep_scratch:
-            self._tell(KEEP)
-        with contextlib.suppress(OSError):
-            self._leash.shutdown(socket.SHUT_WR)
-            self._leash.recv(1)  # the warden hangs up when it has tidied
+    def release(self) -> None:
+        self._tell(KEEP)
         if self.proxy:
             self.proxy.close()
         self._close()

@@ -120,7 +120,7 @@ class PortableInterpreter:
             if thread is not threading.current_thread():  # the collector may close a session from any thread
                 thread.join()
 
-    def release(self, keep_scratch: bool) -> None:
+    def release(self) -> None:
         pass
 
 

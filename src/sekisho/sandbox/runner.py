@@ -58,7 +58,7 @@ class LocalRunner:
             old.audit()
         new = self._interpreter = self._start(scratch, root, job)
         if old:
-            old.release(keep_scratch=True)
+            old.release()
         try:
             next_message(new, job.stop.check, time.monotonic() + START_SECONDS, Ready)
         except BaseException as error:
@@ -87,8 +87,10 @@ class LocalRunner:
             interpreter.kill()
             if program and not program.audited:
                 interpreter.audit()
-            interpreter.release(keep_scratch=False)
-        if scratch and scratch.exists():
+            if scratch:
+                remove(str(scratch))  # here it is quicker than in a process that was only just forked
+            interpreter.release()
+        if scratch and scratch.exists():  # as on Windows, while a container's log was open
             remove(str(scratch))
 
 

@@ -7,7 +7,7 @@ import sys
 
 from .scratch import remove
 
-KEEP = b"\nkeep the scratch folder\n"  # the host's last words, if a successor uses it
+KEEP = b"\nkeep the scratch folder\n"  # the host's last words, unless it dies
 
 
 def main(scratch: str, name: str, as_json: str, *_: str) -> None:

@@ -8,10 +8,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import signal
+import struct
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
-_fork = ctypes.PyDLL(None, use_errno=True).fork  # PyDLL keeps the interpreter's lock
+_locked_libc = ctypes.PyDLL(None, use_errno=True)  # its calls keep the interpreter's lock
 
 MFD_CLOEXEC = 1
 PR_SET_PDEATHSIG = 1
@@ -53,9 +55,18 @@ def bare_fork() -> int:
 
     This is sound only in a process with one Python thread, whose child runs no program.
     """
-    pid: int = _fork()
+    pid: int = _locked_libc.fork()
     if pid < 0:
         raise OSError(code := ctypes.get_errno(), f"fork: {os.strerror(code)}")
+    return pid
+
+
+def bare_clone(flags: int) -> int:
+    """Fork straight into new namespaces. Not even libc's hooks run, so the process must have no other thread."""
+    arguments = struct.pack("8Q", flags, 0, 0, 0, signal.SIGCHLD, 0, 0, 0)
+    pid: int = _locked_libc.syscall(ctypes.c_long(number("clone3")), arguments, ctypes.c_long(len(arguments)))
+    if pid < 0:
+        raise OSError(code := ctypes.get_errno(), f"clone3: {os.strerror(code)}")
     return pid
 
 

@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 
-from .kernel import bare_fork, syscall, write
+from .kernel import bare_clone, bare_fork, syscall, write
 from .plan import TERMINALS, SandboxPlan
 
 NEWNS, NEWUTS, NEWIPC, NEWUSER, NEWPID, NEWNET = 0x20000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
@@ -15,18 +15,34 @@ AT_FDCWD, AT_RECURSIVE, MNT_DETACH = -100, 0x8000, 2
 
 TEMPORARY = ["/tmp", "/dev/shm"]
 ROOT = "/proc/fs"  # where the new root is built: a folder that always exists, and can hide nothing that is granted
+IDS = os.geteuid(), os.getegid()  # in a new namespace they cannot be asked for, until they are mapped
+
+
+def fork_towards_init() -> int:
+    """Fork a child that will call `become_init`. Where it can be born as process 1, that saves the cost of a fork."""
+    if len(os.listdir("/proc/self/task")) == 1:
+        with contextlib.suppress(OSError):  # containers often forbid clone3
+            return bare_clone(NEWUSER | NEWPID)
+    return bare_fork()
 
 
 def become_init() -> None:
-    """Return as process 1 of a new PID namespace. The calling process exits."""
+    """Return as process 1 of a new PID namespace. Unless it is that already, the calling process exits."""
+    if os.getpid() == 1:
+        _map_ids()
+        return
     _own_users_and_processes()
     if bare_fork():
         os._exit(0)
 
 
 def _own_users_and_processes() -> None:
-    uid, gid = os.geteuid(), os.getegid()
     syscall("unshare", NEWUSER | NEWPID)
+    _map_ids()
+
+
+def _map_ids() -> None:
+    uid, gid = IDS
     write("/proc/self/setgroups", "deny")
     write("/proc/self/uid_map", f"{uid} {uid} 1")
     write("/proc/self/gid_map", f"{gid} {gid} 1")

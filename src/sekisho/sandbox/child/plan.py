@@ -18,7 +18,7 @@ KILL = b"x"  # stop every process, then report
 WAKE = b"w"  # a program is running: watch closely
 FREEZE, THAW = b"f", b"t"  # the program is paused, and goes on
 INTERRUPT = b"i"  # pass on a Ctrl-C
-KEEP = b"k"  # a successor uses the scratch folder: leave it
+KEEP = b"k"  # the host sees to the scratch folder: leave it
 
 # The portable tier gets those two as lines. Its guest cannot block on anything, so while frozen it naps between looks.
 NAP_SECONDS = 0.25

@@ -50,7 +50,7 @@ def main(descriptor: str, flavour: str, *user_site: str) -> None:
         profile = ConfinementProfile(*json.loads(request))
         try:
             seccomp.allowlist(profile)
-            if bare_fork() == 0:
+            if (namespaces.fork_towards_init() if profile.namespaces else bare_fork()) == 0:
                 host.close()
                 _become_warden(profile, descriptors)
         except Exception as error:
