@@ -8,7 +8,7 @@ from sekisho import Agent, DefinitionError, Harness
 from sekisho.serve import Identity, create_app
 from sekisho.testing import ScriptedModel, call
 from sekisho.transcript import Decision
-from tests.serve.shop import authenticate, do
+from tests.serve.shop import USERS, authenticate, do
 
 
 async def test_no_route_is_open_without_a_user(shop, listen):
@@ -205,3 +205,17 @@ async def test_a_users_state_reaches_the_rules(listen, shop):
     desk = await listen(create_app(shop.agent, lambda request: Identity("ann", state={"plan": "gold"})))
     await desk.events("ann", run_id := await desk.start("ann", "Hello"))
     assert (await shop.agent.aresume(run_id)).state == {"plan": "gold"}
+
+
+async def test_a_role_that_names_the_owner_keeps_them_from_approving_their_own_request(serve, shop, monkeypatch):
+    class SecondPerson(Harness):
+        def before_tool(self, call, ctx):
+            ctx.require_approval("Someone else must agree.", role=f"approves:{ctx.state['user']}")
+
+    for name, other in ("ann", "bob"), ("bob", "ann"):
+        monkeypatch.setitem(USERS, name, {"name": name, "state": {"user": name}, "roles": [f"approves:{other}"]})
+    desk = await serve(shop.agent.replace(harness=[SecondPerson()]))
+    question = await desk.question("ann", do("pay", amount=5))
+    assert (await desk.answer("ann", question))[0] == 403 and not shop.paid
+    await desk.settle("bob", question)
+    assert shop.paid == [5]

@@ -10,7 +10,8 @@ from starlette.responses import Response
 from sekisho.answers import Answer, AnyAnswer, Approve, Reject
 from sekisho.serve.events import Chunk, Drafts, End, Event, Message, Question, Text, ToolCall, ToolOutcome
 from sekisho.serve.session import Place, Session
-from sekisho.serve.wire import EventStream, Name, converted, image, invalid
+from sekisho.serve.uploads import from_url
+from sekisho.serve.wire import EventStream, Name, converted, invalid
 from sekisho.transcript import File, Verdict, new_id
 
 APPROVAL_SCHEMA = {
@@ -30,6 +31,12 @@ class Part(msgspec.Struct):
     type: str
     text: str = ""
     source: Source | None = None
+    metadata: Any = None
+
+    def attachment(self) -> File:
+        """The protocol has no field for a file's name, so that is looked for in the metadata."""
+        name = self.metadata.get("filename") if isinstance(self.metadata, dict) else None
+        return from_url(_as_url(self.source), name if isinstance(name, str) else None)
 
 
 class Prompt(msgspec.Struct):
@@ -41,12 +48,13 @@ class Prompt(msgspec.Struct):
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
     def files(self) -> list[File]:
-        sources = [] if isinstance(self.content, str) else [part.source for part in self.content if part.type != "text"]
-        urls = (each.value if each and each.type == "url" else _as_url(each) for each in sources)
-        return [image(url, number) for number, url in enumerate(urls, 1)]
+        parts = [] if isinstance(self.content, str) else self.content
+        return [part.attachment() for part in parts if part.type != "text"]
 
 
 def _as_url(source: Source | None) -> str:
+    if source and source.type == "url":
+        return source.value
     return f"data:{source.mime_type};base64,{source.value}" if source and source.type == "data" else ""
 
 

@@ -14,16 +14,23 @@ from sekisho.journal import RunInfo
 from sekisho.run.waiting import ANSWERED
 from sekisho.serve.events import End, Text, question_for
 from sekisho.serve.session import MAX_SEARCHED_QUESTIONS, Place, Session
+from sekisho.serve.uploads import upload
 from sekisho.serve.wire import EventStream, Name, data, invalid, json_response, not_found
 from sekisho.transcript import new_id, run_starts
 
 MAX_LISTED = 500
 
 
+class NewFile(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    data: bytes
+
+
 class NewRun(msgspec.Struct, forbid_unknown_fields=True):
     prompt: str
     thread: Name | None = None
     key: Name | None = None
+    files: list[NewFile] = []
 
 
 class _Answer(msgspec.Struct, forbid_unknown_fields=True):
@@ -84,7 +91,8 @@ async def list_runs(request: Request, session: Session) -> Response:
 async def start_run(request: Request, session: Session) -> Response:
     body = await session.read(request, NewRun)
     name = body.thread or body.key or new_id(12)
-    place = await session.send(session.thread(name), body.key or new_id(12), body.prompt)
+    files = [upload(each.data, each.name) for each in body.files]
+    place = await session.send(session.thread(name), body.key or new_id(12), body.prompt, files)
     return json_response({"run_id": place.run_id, "thread": name}, 202)
 
 

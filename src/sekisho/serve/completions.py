@@ -9,7 +9,8 @@ from starlette.responses import Response
 
 from sekisho.serve.events import Chunk, Drafts, End, Event, Message, Text
 from sekisho.serve.session import Place, Session
-from sekisho.serve.wire import EventStream, Refusal, image, invalid, json_response
+from sekisho.serve.uploads import from_url
+from sekisho.serve.wire import EventStream, Refusal, invalid, json_response
 from sekisho.transcript import File, Reply, User, new_id
 
 MAX_MESSAGES = 10_000
@@ -19,10 +20,29 @@ class ImageURL(msgspec.Struct):
     url: str
 
 
+class InlineFile(msgspec.Struct):
+    file_data: str = ""
+    filename: str | None = None
+
+    @property
+    def url(self) -> str:
+        """Clients send either a data URL or bare base64."""
+        is_bare = self.file_data and not self.file_data.startswith("data:")
+        return f"data:;base64,{self.file_data}" if is_bare else self.file_data
+
+
 class Part(msgspec.Struct):
     type: str
     text: str = ""
     image_url: ImageURL | None = None
+    file: InlineFile | None = None
+
+    def attachment(self) -> File:
+        if self.file:
+            return from_url(self.file.url, self.file.filename)
+        if self.image_url:
+            return from_url(self.image_url.url)
+        raise invalid("A part of a message must be text, an image_url or a file.")
 
 
 class ChatMessage(msgspec.Struct):
@@ -35,7 +55,7 @@ class ChatMessage(msgspec.Struct):
 
     def files(self) -> tuple[File, ...]:
         parts = [part for part in self.content if part.type != "text"] if isinstance(self.content, list) else []
-        return tuple(image(part.image_url.url if part.image_url else "", n) for n, part in enumerate(parts, 1))
+        return tuple(part.attachment() for part in parts)
 
 
 class StreamOptions(msgspec.Struct):
@@ -73,12 +93,13 @@ async def complete(request: Request, session: Session) -> Response:
 
 
 def _history(messages: list[ChatMessage]) -> list[User | Reply]:
-    """Words only. A client's system prompts, calls and results are left out."""
-    return [
+    """Words and files only. A client's system prompts, calls and results are left out."""
+    said = (
         User(each.text, each.files()) if each.role == "user" else Reply(each.text)
         for each in messages
-        if each.role in ("user", "assistant") and each.text.strip()
-    ]
+        if each.role in ("user", "assistant")
+    )
+    return [each for each in said if each.text.strip() or (isinstance(each, User) and each.files)]
 
 
 async def _whole(session: Session, place: Place, translator: "Translator") -> Response:

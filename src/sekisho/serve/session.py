@@ -17,6 +17,7 @@ from sekisho.journal import OpenQuestion, RunInfo
 from sekisho.result import Result
 from sekisho.run import calls, questions
 from sekisho.run.lifecycle import OVER, is_cancelled_by_client
+from sekisho.serve import uploads
 from sekisho.serve.events import Event, RunView, Translator
 from sekisho.serve.identity import EVERY_ROLE, Access, Identity, digest
 from sekisho.serve.limits import Limits, Quota
@@ -96,6 +97,7 @@ class Session:
         """Start a run. The same key and prompt again give the same run, which goes on if it failed or was cancelled."""
         if not (prompt.strip() or files):
             raise invalid("The message is empty.")
+        uploads.check(files, self.service.agent._lifecycle.config)
         run_id, user = digest(thread, key, prompt), self.access.user
 
         async def attempt() -> Place:

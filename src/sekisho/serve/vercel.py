@@ -12,7 +12,8 @@ from starlette.responses import Response
 from sekisho.answers import Answer, AnyAnswer, Approve, Reject
 from sekisho.serve.events import Chunk, Drafts, End, Event, Message, Question, Text, ToolCall, ToolOutcome
 from sekisho.serve.session import Place, Session
-from sekisho.serve.wire import HEADERS, EventStream, Name, image, invalid
+from sekisho.serve.uploads import from_url
+from sekisho.serve.wire import HEADERS, EventStream, Name, invalid
 from sekisho.transcript import new_id
 
 STREAM_HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
@@ -29,6 +30,7 @@ class Part(msgspec.Struct, rename="camel"):
     type: str
     text: str = ""
     url: str = ""
+    filename: str | None = None
     state: str = ""
     tool_call_id: str = ""
     provider_executed: bool | None = None
@@ -56,7 +58,7 @@ class UIMessage(msgspec.Struct):
 
 
 class ChatRequest(msgspec.Struct, rename="camel"):
-    """Of its messages only one is read: a user's for its text and images, or the assistant's for its answers."""
+    """Of its messages only one is read: a user's for its text and files, or the assistant's for its answers."""
 
     id: Name
     messages: list[UIMessage]
@@ -71,8 +73,8 @@ async def chat(request: Request, session: Session) -> Response:
     message = next((each for each in body.messages if each.id == body.message_id), body.messages[-1])
     if message.role == "user":
         text = "".join(part.text for part in message.parts if part.type == "text")
-        urls = (part.url for part in message.parts if part.type == "file")
-        place = await session.send(thread, message.id, text, [image(url, n) for n, url in enumerate(urls, 1)])
+        files = [from_url(part.url, part.filename) for part in message.parts if part.type == "file"]
+        place = await session.send(thread, message.id, text, files)
         return _stream(session, place, None)
     if not (answers := message.answers()):
         raise invalid("The request has neither a user's message nor an answer to a question.")

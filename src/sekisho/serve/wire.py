@@ -1,7 +1,6 @@
 """HTTP as this service speaks it: JSON bodies, refusals and streams of server-sent events."""
 
 import asyncio
-import base64
 import contextlib
 from collections.abc import AsyncGenerator, Mapping
 from typing import Annotated, Any, TypeVar
@@ -11,13 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sekisho.transcript import File
-
 T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 15  # Proxies close a connection that stays silent.
 HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
 
@@ -84,16 +80,6 @@ def converted(value: Any, shape: type[T]) -> T:
         return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
         raise invalid(f"The request's JSON cannot be used: {error}") from None
-
-
-def image(url: str, number: int) -> File:
-    """The server fetches no address that a client names, so an image must come inside the request."""
-    header, _, data = url.partition(";base64,")
-    media_type = header.removeprefix("data:")
-    if media_type in IMAGE_TYPES:
-        with contextlib.suppress(ValueError):
-            return File(f"image-{number}.{media_type.removeprefix('image/')}", base64.b64decode(data, validate=True))
-    raise invalid("An attachment must be a PNG, JPEG, GIF or WebP image, in base64 inside the request.")
 
 
 def data(value: Any) -> bytes:
