@@ -1,11 +1,14 @@
 """Paths inside a grant that a program must not open."""
 
+import contextlib
 import os
 import threading
 
 import pytest
 
+from sekisho import Agent, File
 from sekisho.sandbox import Python, SandboxError
+from sekisho.testing import ScriptedModel, call
 from tests.sandbox.conftest import ENGINES, eventually, guard, local, needs_namespaces
 from tests.sandbox.test_guards import CHANGES, SECRET, attempt, state
 
@@ -108,3 +111,28 @@ def test_a_path_that_would_protect_nothing_is_an_error(project, name, complaint)
     (project.parent / "beside").touch()
     with pytest.raises(ValueError, match=complaint):
         Python(workspace=project, hidden=[name])
+
+
+@pytest.mark.parametrize("option", ["hidden", "read_only"])
+def test_a_path_that_repeats_the_workspace_is_told_where_paths_start(project, option, monkeypatch):
+    monkeypatch.chdir(project.parent)
+    with pytest.raises(ValueError, match="starts from the workspace") as raised:
+        Python(workspace=project.name, **{option: [f"{project.name}/.env"]})
+    assert "Create" not in str(raised.value)
+
+
+@pytest.mark.parametrize("option", ["hidden", "read_only"])
+@pytest.mark.parametrize("name", [".env", "./.env", "alias", "config/keys/new.txt", ".git/hooks/pre-commit"])
+def test_no_file_is_put_in_a_protected_place(project, option, name):
+    needs_namespaces(local("python"))
+    (project / "alias").symlink_to(".env")
+    options, files, before = {"workspace": project, option: HIDDEN}, {"first": "x", name: "x"}, set(project.rglob("*"))
+    with pytest.raises(SandboxError, match="is protected"):
+        Python(**options).execute("1", files=files)
+    with pytest.raises(SandboxError, match="is protected"):
+        Python(**options, files=files).execute("1")
+    model = ScriptedModel(call("python", code="6 * 7"), "Done.")
+    with contextlib.closing(Python(**options)) as engine:
+        Agent(model, tools=[engine]).run("Go.", files=[File(name, b"x")])
+    assert "was not copied" in repr(model.requests[0].messages) and "42" in model.requests[1].messages[-1].text
+    assert set(project.rglob("*")) == before and (project / "alias").read_text() == SECRET

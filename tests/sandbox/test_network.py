@@ -344,3 +344,10 @@ def test_no_open_connection_outlasts_a_private_read_or_its_program(python, web):
         result = agent_for(python(network=[web.host], tools=[salary]), *programs).run("Go.")
         assert outcomes(result, "python")[-1].status == "error"
     assert web.seen == [(web.host, "/a")] * 2
+
+
+def test_localhost_alone_is_told_what_to_list(python, web):
+    name = f"localhost:{web.server_port}"
+    with pytest.raises(ValueError, match=f"List both: .'{name}', '{web.host}'."):
+        python(network=[name])
+    assert python(network=[name, web.host]).execute(GET + f"get('http://{name}/a')").value == "hello"

@@ -147,3 +147,15 @@ def test_floods_never_use_up_the_disk_limit():
     *told, last = results(local("shell", disk_mb=8), *floods, lambda *told: f"cat {path_in(told[0])}; du -sk ~/output")
     assert all("The start (524,288 bytes)" in text for text in told)
     assert "removed" in last and int(last.split()[-2]) < 2100
+
+
+async def test_an_async_listener_is_refused():
+    async def listen(printed):
+        pass
+
+    engine = local("python")
+    for listener in listen, lambda printed: listen(printed):
+        with pytest.raises(TypeError, match="cannot be async"):
+            engine.execute("print(1)", on_output=listener)
+        with pytest.raises(TypeError, match="cannot be async"):
+            await engine.aexecute("print(1)", on_output=listener)

@@ -1,6 +1,7 @@
 """The one protocol of all engines. An engine supplies a `SessionRunner`, and gets sessions and a tool from here."""
 
 import asyncio
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -16,6 +17,7 @@ from sekisho.tools import Tool
 from sekisho.transcript import Effect, File, Printed
 
 PATIENCE = 600  # seconds; a loop that has been stopped would never answer
+NOT_AWAITED = "on_output is not awaited, so it cannot be async. Pass a plain function, such as a queue's put_nowait."
 FORKED = "This ran in a new sandbox: earlier variables and temporary files stayed with the process that forked."
 
 
@@ -117,6 +119,19 @@ class Engine(ABC):
             pool.get().close()
 
 
+def _not_async(on_output: Callable[[Printed], object]) -> Callable[[Printed], object]:
+    """Nothing awaits a listener, so an async one would lose the output without a word."""
+    if inspect.iscoroutinefunction(on_output):
+        raise TypeError(NOT_AWAITED)
+
+    def call(printed: Printed) -> None:
+        if inspect.iscoroutine(returned := on_output(printed)):  # as from a lambda
+            returned.close()
+            raise TypeError(NOT_AWAITED)
+
+    return call
+
+
 def _on_this_loop(on_output: Callable[[Printed], object]) -> Callable[[Printed], object]:
     """For the thread that runs a program. It waits for each call, and so gets what that raises."""
     loop = asyncio.get_running_loop()
@@ -158,13 +173,14 @@ class Session:
 
     def _run(self, job: SandboxJob, on_output: Callable[[Printed], object] | None) -> Execution:
         sandbox, notes = self._here()
-        job.output.listener = on_output
+        job.output.listener = on_output and _not_async(on_output)
         execution = self._noted(sandbox.execute(job), notes)
         job.output.finish(execution)
         return execution
 
     async def _arun(self, job: SandboxJob, on_output: Callable[[Printed], object] | None) -> Execution:
         sandbox, notes = self._here()
+        on_output = on_output and _not_async(on_output)
         job.output.listener = on_output and _on_this_loop(on_output)
         execution = self._noted(await sandbox.aexecute(job), notes)
         job.output.listener = on_output

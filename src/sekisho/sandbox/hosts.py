@@ -62,6 +62,10 @@ class HostList:
 
     def __init__(self, entries: Iterable[str]) -> None:
         self._entries = [_entry(each) for each in entries]
+        local = next((each for each in self._entries if each.host == "localhost"), None)
+        if local and not self.has_loopback:  # Clients would not even ask the proxy, so no note could explain it.
+            both = [str(local), str(local._replace(host="127.0.0.1"))]
+            raise ValueError(f"network lists {local}, which cannot be reached without its address. List both: {both}.")
 
     def __bool__(self) -> bool:
         return bool(self._entries)

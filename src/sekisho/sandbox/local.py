@@ -52,9 +52,11 @@ class LocalEngine(Engine):
         return self._tier.guards()
 
     def _has_room_for(self, attachment: File) -> bool:
-        """An attachment never replaces one of the user's own files."""
-        folder = self._policy.workspace
-        return super()._has_room_for(attachment) and not (folder and os.path.lexists(folder / attachment.name))
+        """An attachment never replaces one of the user's own files, and never goes into a protected folder."""
+        if not super()._has_room_for(attachment):
+            return False
+        folder, name = self._policy.workspace, attachment.name
+        return not (folder and os.path.lexists(folder / name)) and not self._policy.protects(name)
 
     def _runner(self) -> SessionRunner:
         return LocalRunner(self._policy, self._start, self._returns_files)

@@ -87,6 +87,16 @@ class SandboxPolicy:
         """The user's own paths that a program may change."""
         return (self.workspace, *self.write) if self.workspace else self.write
 
+    def protects(self, name: str) -> bool:
+        """Whether this name in the user's workspace is one that must not be written, even by the host."""
+        if not self.workspace:
+            return False
+        path = self.workspace / name
+        is_gits = self.protect_git and ".git" in Path(name).parts
+        return is_gits or any(
+            within(each, self.hidden + self.read_only) for each in (path, Path(os.path.realpath(path)))
+        )
+
 
 def new_policy(given: Options) -> SandboxPolicy:
     if unknown := given.keys() - DEFAULTS.keys():
@@ -149,7 +159,12 @@ def _paths(option: str, given: Iterable[PathLike], base: PathLike = "") -> list[
     paths = [Path(os.path.abspath(Path(base, os.path.expanduser(each)))) for each in listed]
     for path in paths:
         if not path.exists():
-            raise ValueError(f"{option} names {path}, which does not exist. Create it first.")
+            remedy = (
+                f"Name one that does: a relative path starts from the workspace, {base}."
+                if base
+                else "Create it first."
+            )
+            raise ValueError(f"{option} names {path}, which does not exist. {remedy}")
         real = path.resolve()
         if real == real.parent or within(real, [Path("/proc")]) or real == Path("/dev"):
             raise ValueError(f"{option} names {path}, which would open the whole host. Name the folders needed.")

@@ -35,6 +35,7 @@ class LocalRunner:
         scratch = self._scratch = self._scratch or _new_scratch(self._policy)
         root = self._policy.workspace or scratch / "work"
         _check_paths(self._policy)
+        _check_files(job.files, self._policy)
         earlier = self._program
         notes = earlier.interrupt(job) if earlier and earlier.resume() else ()
         workspace.put(root, job.files)
@@ -101,6 +102,15 @@ def _check_paths(policy: SandboxPolicy) -> None:
     for path in policy.hidden:
         if path.is_file() and path.stat().st_nlink > 1:
             raise SandboxError(f"{path} cannot be hidden, since a hard link gives it another name. Make it a copy.")
+
+
+def _check_files(files: Iterable[File], policy: SandboxPolicy) -> None:
+    for file in files:
+        if policy.protects(file.name):
+            raise SandboxError(
+                f"{file.name!r} is protected by hidden=, read_only= or protect_git=, so no file was put in the "
+                "workspace and nothing was run. Give it another name."
+            )
 
 
 def _new_scratch(policy: SandboxPolicy) -> Path:
