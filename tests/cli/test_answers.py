@@ -1,11 +1,14 @@
 """Answering a run's questions, by flag and at the terminal."""
 
 import re
+import runpy
 import shlex
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 
+from sekisho.cli.lookup import source_flags
 from sekisho.testing import call
 from tests.cli.samples import BANK, HOSTILE, SPELLED
 
@@ -229,3 +232,28 @@ def test_at_a_terminal_an_uncertain_write_is_given_its_result(terminal, server, 
     run.enter("Receipt 7.")
     run.sees("[exit 0]")
     assert (server.heard()[-1], ledger()) == ("Receipt 7.", "Ann 5\n")
+
+
+@pytest.mark.parametrize("journal", [[], ["--journal", "bank.db"]])
+def test_a_remedy_names_the_agent_and_journal_of_a_run_that_code_made(sekisho, server, journal):
+    server.says(call("pay", to="Ann", amount=5), "Settled.")
+    Path("app.py").write_text(Path(BANK).read_text() + "agent = signed.replace(journal='bank.db')")
+    runpy.run_path("app.py")["agent"].run("Pay.", run_id="r1")
+    first = remedies(sekisho("show", "r1", "-a", "app.py", *journal).out)[0]
+    assert first[4:] == ["--agent", "app.py", *journal]
+    second = remedies(sekisho(*first).err)[0]
+    assert sekisho(*second).code == 0 and ledger() == "Ann 5\n"
+
+
+@pytest.mark.parametrize("url", ["postgresql://ann:secret@db/runs", "postgresql://db/runs?password=secret"])
+def test_a_remedy_does_not_print_a_journals_password(folder, url):
+    assert source_flags(Namespace(agent=None, journal=url), "r1") == ["--journal", "URL"]
+
+
+def test_an_uncertain_write_needs_no_id_though_two_roles_approved_it(process, sekisho, pause, monkeypatch):
+    clerk, manager = (each["question_id"] for each in pause(call("pay", to="Ann", amount=5), agent="signed"))
+    with monkeypatch.context() as patched:
+        patched.setenv("BANK_CRASHES", "1")
+        process("resume", "last", "--approve", clerk, "--approve", manager)
+    assert sekisho("resume", "last").code == 4
+    assert sekisho("resume", "last", "--took-effect").code == 0 and ledger() == "Ann 5\n"

@@ -94,7 +94,7 @@ def _meant(flag: str, named: str | None, questions: Questions) -> Question:
     fitting = [each for each in questions.open if flag in FLAGS[each.verdict.kind] and named in (None, each.call.id)]
     if not fitting:
         problem = f"{flag} does not apply{f' to {named}' if named else ''}."
-    elif len(fitting) > 1 or _has_several_roles(fitting[0].call.id, questions):
+    elif len(fitting) > 1 or _has_several_roles(flag, fitting[0].call.id, questions):
         problem = f"{flag} must name its question."
     else:
         _warn_if_repeat(flag, fitting[0], questions)
@@ -117,9 +117,9 @@ def _warn_if_repeat(flag: str, question: Question, questions: Questions) -> None
         )
 
 
-def _has_several_roles(call_id: str, questions: Questions) -> bool:
+def _has_several_roles(flag: str, call_id: str, questions: Questions) -> bool:
     """Answered ones count. Otherwise one person's command, run twice, would answer for the next role too."""
-    return len({each.verdict.role for each in questions.by_call[call_id] if each.verdict.kind != "uncertain"}) > 1
+    return len({each.verdict.role for each in questions.by_call[call_id] if flag in FLAGS[each.verdict.kind]}) > 1
 
 
 def needs(question: Question) -> str:

@@ -2,11 +2,12 @@
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
 from functools import cached_property
 
 from sekisho import Agent
-from sekisho.cli import interpreter, options, places
+from sekisho.cli import interpreter, loading, options, places
 from sekisho.cli.agent_spec import AgentSpec, journal_at
 from sekisho.cli.failure import UsageError
 from sekisho.cli.questions import Question, Questions
@@ -22,6 +23,18 @@ def add_run(parser: argparse.ArgumentParser, *, or_export: bool = True) -> None:
 def add_sources(parser: argparse.ArgumentParser) -> None:
     options.add_agent(parser, "the one that made the run")
     options.add_journal(parser)
+
+
+def source_flags(args: argparse.Namespace, run_id: str) -> list[str]:
+    """Those of a command's --agent and --journal that the next one must repeat, since they are not kept for the run."""
+    kept, flags = AgentSpec.load(run_id), []
+    agent, journal = vars(args).get("agent"), vars(args).get("journal")
+    if agent and not (kept and kept.agent == loading.absolute(agent)):
+        flags += ["--agent", agent]
+    if journal and not (kept and kept.journal):
+        has_password = re.search(r"://.*(:.*@|password=)", journal)
+        flags += ["--journal", "URL" if has_password else journal]
+    return flags
 
 
 def chosen_journal(args: argparse.Namespace) -> Journal:

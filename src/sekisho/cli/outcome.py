@@ -15,6 +15,7 @@ from sekisho.cli.answers import FLAGS
 from sekisho.cli.driver import RunDriver, pending_in
 from sekisho.cli.failure import Exit
 from sekisho.cli.live import LiveView
+from sekisho.cli.lookup import source_flags
 from sekisho.cli.questions import Question, Questions
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_json, as_text, one_line, spend
@@ -33,37 +34,39 @@ def run_and_report(
             result = run(driver)
         except (Exception, KeyboardInterrupt) as error:
             if driver.run_id:
-                error.__notes__ = [f"To go on: sekisho resume {driver.run_id}"]
+                error.__notes__ = [f"To go on: {resume_command(driver.run_id, args)}"]
             raise
     if args.json:
         print(as_json(summary(result) | {"files": [str(path) for path in driver.saved]}, indent=2))
     elif result.status == "done":
         print(as_text(result.output))
     sys.stdout.flush()
-    explain_ending(result, driver)
+    explain_ending(result, driver, args)
     if result.status == "exhausted":
-        flags = " ".join(f"--max-{limit} {value}" for limit, value in (spec.budget or {"steps": 100}).items())
-        steps.line(("To go on with a new budget: ", "dim"), f"sekisho resume {result.run_id} {flags}")
+        flags = [each for limit, n in (spec.budget or {"steps": 100}).items() for each in (f"--max-{limit}", str(n))]
+        steps.line(("To go on with a new budget: ", "dim"), resume_command(result.run_id, args, *flags))
     if not args.quiet:
         steps.line((f"run {result.run_id} · {result.status} · {spend(result.usage)}", "dim"))
     return Exit[result.status.upper()]
 
 
-def explain_ending(result: Result[Any], driver: RunDriver) -> None:
+def explain_ending(result: Result[Any], driver: RunDriver, args: argparse.Namespace | None = None) -> None:
     if result.status in ("terminated", "exhausted"):
         driver.screen.line((f"{result.status.capitalize()}: {one_line(result.reason, 1000)}", "red"))
     for question in pending_in(result):
         if question.is_deferred or not driver.reviewer.is_interactive:  # Else it is on the screen already.
             driver.reviewer.show(question)
-        show_remedies(result.run_id, question, driver.screen)
+        show_remedies(result.run_id, question, driver.screen, args)
 
 
-def show_remedies(run_id: str, question: Question, screen: Screen) -> None:
+def show_remedies(run_id: str, question: Question, screen: Screen, args: argparse.Namespace | None) -> None:
     for lead, flag in zip(("Either:", "or:    "), FLAGS[question.verdict.kind], strict=True):
         value = ["VALUE"] if flag == "--answer" else []
-        screen.line(
-            (f"  {lead} ", "dim"), shlex.join(["sekisho", "resume", run_id, flag, one_line(question.id), *value])
-        )
+        screen.line((f"  {lead} ", "dim"), resume_command(run_id, args, flag, one_line(question.id), *value))
+
+
+def resume_command(run_id: str, args: argparse.Namespace | None, *flags: str) -> str:
+    return shlex.join(["sekisho", "resume", run_id, *flags, *(source_flags(args, run_id) if args else ())])
 
 
 def summary(result: Result[Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from sekisho.cli.agent_spec import LIMITS
 from sekisho.cli.driver import GO_ON
 from sekisho.cli.failure import UsageError
 from sekisho.cli.lookup import RecordedRun
-from sekisho.cli.outcome import run_and_report
+from sekisho.cli.outcome import resume_command, run_and_report
 from sekisho.cli.screen import Screen
 from sekisho.cli.text import one_line
 
@@ -54,7 +54,9 @@ def main(args: argparse.Namespace) -> int:
     if run.info.status == "exhausted" and has_new_budget and not (given or args.from_step):
         thread = run.info.thread
         if (latest := run.journal.runs(thread=thread, limit=1)[0].run_id) != run.run_id:
-            raise UsageError(f"The conversation has gone on since that run. Its latest is: sekisho resume {latest}")
+            raise UsageError(
+                f"The conversation has gone on since that run. Its latest is: {resume_command(latest, args)}"
+            )
         return run_and_report(
             args, run.spec, out, lambda driver: driver.start(agent, run.spec, GO_ON, thread=thread), by
         )

@@ -52,7 +52,7 @@ def main(args: argparse.Namespace) -> int:
         print(as_json(_as_data(run), indent=2))
     else:
         _show_timeline(run, screen, whole=args.full)
-        _show_ending(run, screen)
+        _show_ending(run, screen, args)
     return Exit.DONE
 
 
@@ -96,7 +96,7 @@ def _show_timeline(run: RecordedRun, screen: Screen, whole: bool) -> None:
         progress.show(entry)
 
 
-def _show_ending(run: RecordedRun, screen: Screen) -> None:
+def _show_ending(run: RecordedRun, screen: Screen, args: argparse.Namespace) -> None:
     info, ending = run.info, run.ending
     if ending and ending.status == "done":
         screen.line(as_text(ending.output))
@@ -104,5 +104,5 @@ def _show_ending(run: RecordedRun, screen: Screen) -> None:
         screen.line((one_line(ending.reason), "red"))
     for question in run.pending:
         reviewer_for(AgentSpec.load(run.run_id), screen).show(question)
-        show_remedies(run.run_id, question, screen)
+        show_remedies(run.run_id, question, screen, args)
     screen.line((f"{info.status} · {spend(info.usage)} · {info.updated - info.started:,.1f} s", "dim"))
