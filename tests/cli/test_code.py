@@ -128,3 +128,16 @@ def test_continue_takes_up_this_agents_conversation_and_no_others(sekisho, serve
     sekisho("run", "Hello.")
     sekisho("code", "Who am I?", "--continue")
     assert server.heard()[1:] == ["I am Ann.", "Noted.", "Who am I?"]
+
+
+def test_output_shows_while_a_command_runs_and_ctrl_c_keeps_the_shell(terminal, server):
+    commands = "x=kept; echo step $((6 * 7)); sleep 600", "echo $x > out"
+    server.says(*(call("shell", command=command) for command in commands), "Gone on.")
+    code = terminal("code", "--yes")
+    code.say("Run it.")
+    code.sees("step 42")
+    code.press("C-c")
+    code.sees("Stopped.")
+    code.say("Go on.")
+    code.sees("Gone on.")
+    assert Path("out").read_text() == "kept\n"
