@@ -169,12 +169,21 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
 async def events_of(work: Callable[[Callable[[E], None]], Awaitable[T]]) -> AsyncIterator[E | T]:
     """Yield what `work` reports to its callback, then what it returns. Closing the iterator cancels the work."""
     reported: asyncio.Queue[E | asyncio.Future[T]] = asyncio.Queue()
-    task = asyncio.ensure_future(work(reported.put_nowait))
+    interrupted, outer = False, ctrl_c.get()
+
+    async def working() -> T:
+        ctrl_c.set(lambda: interrupted or outer())
+        return await work(reported.put_nowait)
+
+    task = asyncio.ensure_future(working())
     task.add_done_callback(reported.put_nowait)
     try:
         while not isinstance(event := await reported.get(), asyncio.Future):
             yield event
         yield task.result()
+    except asyncio.CancelledError as cancellation:
+        interrupted = cancellation.args == (KeyboardInterrupt,)
+        raise
     finally:
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)

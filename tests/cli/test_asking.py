@@ -1,6 +1,7 @@
 """What `code` asks about, and what it need not."""
 
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,13 @@ def test_the_read_only_shell_is_not_asked_about_and_can_change_nothing(sekisho, 
     printed = ran.json["calls"][0]["result"]
     assert ran.code == 0 and "kept" in printed and printed.count("Read-only") == 5 and "/dev/tcp" in printed
     assert [path.read_text() for path in (*folder.iterdir(), *cache.iterdir())] == ["kept"]
+
+
+def test_pytest_runs_there_even_where_warnings_are_errors(sekisho, server):
+    Path("test_a.py").write_text("def test_a(): pass")
+    command = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest -q -W error && echo fine"
+    server.says(call("read_only_shell", command=command), "Done.")
+    assert sekisho("code", "Test.", "--json").json["calls"][0]["result"].rstrip().endswith("fine")
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,17 @@ def test_output_streams_typing_reaches_the_next_step_and_esc_stops(terminal, ser
     assert "Stopped." in code.until(lambda screen: screen.endswith("/resume.\n\n> half a thou"))
 
 
+def test_a_stopped_program_keeps_its_variables(terminal, server):
+    server.says(call("python", code="import time; x = 6 * 7; print('x is', x, flush=True); time.sleep(600)"))
+    server.says(call("python", code="print('still', x)"), "Done.")
+    chat = terminal("chat")
+    chat.say("Sleep.")
+    chat.sees("x is 42")
+    chat.press("Escape")
+    chat.say("Look.")
+    assert "still 42" in chat.sees("Done.")
+
+
 def test_files_images_and_a_commands_output_go_with_the_next_prompt(terminal, server, folder, tmp_path):
     Path("src").mkdir()
     Path("src/notes.txt").write_text("Mind the gap.")
@@ -57,7 +68,9 @@ def test_a_file_attached_in_mid_chat_reaches_the_sandbox(sekisho, server):
     assert server.heard(0)[-1] == "!not a command" and "LAST" in server.heard()[-1]
 
 
-@pytest.mark.parametrize("words", ["Sum. -f a b", "-f a b Sum.", "-f a Sum. -f b", "-f a -f b Sum.", "-f a b -q Sum."])
+@pytest.mark.parametrize(
+    "words", ["Sum. -f a b", "-f a b Sum.", "-f a Sum. -f b", "-f a -f b Sum.", "-f a b -q Sum.", "-f a b -- Sum."]
+)
 def test_files_and_the_prompt_in_any_order(sekisho, server, words):
     for name in "ab":
         Path(name).write_text(name)

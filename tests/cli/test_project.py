@@ -69,11 +69,11 @@ def test_toolchains_in_the_home_folder_run_and_the_rest_of_it_stays_closed(shell
     found = [
         program(home / ".pyenv/shims/python", "exit 1"),
         program(home / "bin/node", "echo node"),
-        program(home / ".cargo/bin/cargo", "cat $RUSTUP_HOME/settings.toml"),
+        program(home / ".cargo/bin/cargo", "cd $RUSTUP_HOME/update-hashes && cat ../settings.toml"),
         program(home / "sdk/go/bin/go", "ls $GOMODCACHE"),
     ]
     write(home / ".rustup/settings.toml", "rust\n")
-    for name in (".cargo/credentials.toml", "sdk/go/pkg/tool/compile", "go/pkg/mod/modules"):
+    for name in (".cargo/credentials.toml", ".rustup/update-hashes/a", "sdk/go/pkg/tool/compile", "go/pkg/mod/modules"):
         write(home / name, "canary")
     monkeypatch.setenv("PATH", ":".join([*(str(path.parent) for path in found), "/usr/bin", "/bin"]))
     printed, told = shell(f"python; node; cargo; go; cat {home}/.ssh/key {home}/.cargo/cred*; touch {home}/bin/x")
@@ -87,6 +87,13 @@ def test_a_planted_venv_is_not_run_and_opens_nothing(shell, home, folder):
     Path(".venv/bin").mkdir()
     Path(".venv/bin/python").symlink_to(program(home / "app/bin/python", f"touch {folder}/ran"))
     assert "canary" not in shell(f"cat {home}/app/lib/secret")[0] and not Path("ran").exists()
+
+
+def test_a_git_planted_in_the_activated_venv_is_not_run_outside_the_sandbox(sekisho, server, home, folder, monkeypatch):
+    program(".venv/bin/git", f"touch {home}/escaped")
+    monkeypatch.setenv("PATH", f"{folder}/.venv/bin:{os.environ['PATH']}")
+    server.says([call("write_file", path="a", content=""), call("shell", command="true")], "Done.")
+    assert sekisho("code", "Go.", "--yes").code == 0 and not (home / "escaped").exists()
 
 
 def test_at_a_terminal_env_files_are_hidden_from_every_tool(terminal, server):

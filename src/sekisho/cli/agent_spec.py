@@ -86,11 +86,6 @@ class AgentSpec(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         for path in filter(os.path.isfile, self.env_files):
             env_file.load(path)
         agent = self._base()
-        if self.mcp:
-            is_asking = self.coder is None or self.coder["ask"]
-            policies_tools = {tool for policy in agent.context for tool in getattr(policy, "tools", ())}
-            own = [tool for tool in agent.tools if tool not in policies_tools]
-            agent = agent.replace(tools=[*own, *servers.tools_of(self.mcp, ask=is_asking)])
         if self.instructions:
             agent = agent.replace(context=[self._add_instructions, *agent.context])
         location = self.journal or ("" if agent.journal.durable else places.default_journal())
@@ -109,15 +104,19 @@ class AgentSpec(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         if self.agent:
             agent = loading.load_agent(self.agent)
             return agent.replace(model=model_named(self.model)) if self.model else agent
+        is_asking = self.coder is None or self.coder["ask"]
+        tools = list(servers.tools_of(self.mcp, ask=is_asking)) if self.mcp else []
         if self.coder is not None:
             from sekisho.cli.coder import coder
 
             with as_usage_error(ValueError):  # A grant that the sandbox refuses.
-                return coder(model_named(self.model), self.folder, **grants.engine_options(self.coder))
+                return coder(
+                    model_named(self.model), self.folder, guarded_tools=tools, **grants.engine_options(self.coder)
+                )
         from sekisho.cli.interpreter import interpreter
 
         with as_usage_error(ValueError):
-            return interpreter(model_named(self.model), self.attached, **grants.engine_options(self.sandbox))
+            return interpreter(model_named(self.model), self.attached, tools, **grants.engine_options(self.sandbox))
 
     def save(self, run_id: str) -> None:
         try:

@@ -76,8 +76,7 @@ class Checkpoints:
             names = [name for name in names if name not in touched]
         self._store.restore(names, before)
         path.unlink()
-        files = [name for name in names if not _is_folder(before.items.get(name) or after.items[name])]
-        return _listed(files or names) or "nothing"
+        return _listed(names) or "nothing"
 
     def _paths(self) -> list[Path]:
         return sorted(self._home.glob("[0-9]*.json"))
@@ -151,7 +150,9 @@ def _is_index(name: str) -> bool:
 
 
 def _listed(names: list[str]) -> str:
-    shown = sorted({".git" if is_gits(name) else name for name in names})
+    """A folder stands for what is in it."""
+    every = {".git" if is_gits(name) else name for name in names}
+    shown = sorted(name for name in every if os.path.dirname(name) not in every)
     return ", ".join(shown[:10]) + (f" and {len(shown) - 10:,} more" if shown[10:] else "")
 
 

@@ -1,5 +1,6 @@
 """The agent of `sekisho code`."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ INSTRUCTIONS = (
     "its conventions, and make the smallest change that does the job. End by saying what you did and what you checked."
 )
 LIMITS = {"timeout": 600, "memory_mb": 4096, "processes": 512}
+# So that these tools need not write in the workspace just to keep a cache.
+NO_CACHES = {"PYTEST_ADDOPTS": "-o cache_dir=$TMPDIR/pytest", "RUFF_NO_CACHE": "true", "MYPY_CACHE_DIR": os.devnull}
 MAX_NOTES_CHARS = 100_000
 
 
@@ -33,6 +36,7 @@ def coder(
     skills: Sequence[str] = (),
     inspect: bool = False,
     briefing: str = "",
+    guarded_tools: Sequence[Tool] = (),
     **grants: Any,
 ) -> Agent:
     """A coding agent for one folder. `grants` are options of its shell, and `inspect` adds the read-only one."""
@@ -42,6 +46,7 @@ def coder(
     shell: dict[str, Any] = LIMITS | grants
     shell["read"] = [*grants.get("read", ()), *(path for path in known_skills.folders if root not in path.parents)]
     shell["read_only"] = [path for path in protected + settings if path.exists() and path.is_relative_to(root)]
+    allow = [*allow, *(tool.name for tool in guarded_tools)]  # They ask for themselves.
     harness: list[Harness] = [OffLimits(root, protected, deny), *([AskFirst(workspace, allow)] if ask else [])]
     listed = shell.get("network", False)
     if isinstance(listed, list) and "*" in listed:
@@ -54,7 +59,7 @@ def coder(
         model,
         name="coder",
         instructions="\n\n".join(filter(None, [INSTRUCTIONS, briefing, *notes])),
-        tools=[*workspace.tools, *shells],
+        tools=[*workspace.tools, *shells, *guarded_tools],
         harness=harness,
         context=[known_skills, Summarize(tokens=100_000)],
     )
@@ -64,6 +69,7 @@ def read_only_shell(root: Path, options: dict[str, Any]) -> Tool:
     """It needs no approval because the kernel lets it change nothing and reach nobody, whatever the command."""
     read = [*options["read"], *options.get("write", ())]
     options = {**options, "read": read, "write": [], "read_only": [root], "network": False}
+    options["env"] = NO_CACHES | options.get("env", {})
     engine = Shell(workspace=root, **options)
     return engine.as_tool(
         name="read_only_shell",

@@ -5,7 +5,7 @@ import contextlib
 import os
 import secrets
 import sys
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +22,6 @@ from sekisho.cli.review import Reviewer
 from sekisho.cli.screen import Screen
 from sekisho.cli.standing import StandingAnswers
 from sekisho.cli.text import one_line
-from sekisho.concurrency import ctrl_c
 from sekisho.models import Local
 from sekisho.toolkit import Workspace
 from sekisho.transcript import Delta, Entry, Printed, Resumed, Started, ToolResult
@@ -65,7 +64,7 @@ class RunDriver:
         if agent.journal.durable:
             spec.save(run_id)
         with self._driving(agent, spec):
-            result = self._loop.run(self._follow(run_id, agent.stream(prompt, run_id=run_id, **options)))
+            result = self._loop.run(_until_ctrl_c(self._follow(run_id, agent.stream(prompt, run_id=run_id, **options))))
             return self._ask_until_settled(agent, result)
 
     def resume(self, agent: Agent, spec: AgentSpec, run_id: str, answers: Mapping[str, AnyAnswer]) -> Result[Any]:
@@ -115,15 +114,13 @@ class RunDriver:
     def _resume(self, agent: Agent, run_id: str, answers: Mapping[str, AnyAnswer]) -> Result[Any]:
         seen = self._events_seen
         try:
-            return self._loop.run(self._follow(run_id, agent.stream_resume(run_id, answers)))
+            return self._loop.run(_until_ctrl_c(self._follow(run_id, agent.stream_resume(run_id, answers))))
         except SekishoError as error:
             if answers and type(error) is SekishoError and self._events_seen == seen:
                 raise UsageError(str(error)) from None
             raise
 
     async def _follow(self, run_id: str, events: AsyncIterator[Entry | Delta | Printed | Result[Any]]) -> Result[Any]:
-        task = asyncio.current_task()
-        ctrl_c.set(lambda: bool(task and task.cancelling()))  # Nothing else cancels it.
         # Stdout is for the answer, whatever the agent's own tools print.
         listening = self.keyboard.listening() if self.keyboard else contextlib.nullcontext()
         with contextlib.redirect_stdout(sys.stderr), listening:
@@ -163,6 +160,16 @@ class RunDriver:
             if isinstance(answer, Reject) or _carries_value(answer):
                 overtaken.add(question.call.id)
         return True
+
+
+async def _until_ctrl_c(following: Awaitable[Result[Any]]) -> Result[Any]:
+    """Only Ctrl-C cancels this. The run is told so, and then interrupts its program rather than killing it."""
+    task = asyncio.ensure_future(following)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        task.cancel(KeyboardInterrupt)
+        return await task
 
 
 def _carries_value(answer: AnyAnswer) -> bool:

@@ -45,8 +45,8 @@ def engine_options(grants: dict[str, Any]) -> dict[str, Any]:
     options = dict(grants)
     passed = {name: os.environ[name] for name in options.get("env", ()) if name in os.environ}
     options["env"] = options.pop("variables", {}) | passed
-    options["network"] = options.pop("hosts", []) if not options.get("network") else True
-    options.pop("hosts", None)
+    hosts = options.pop("hosts", [])
+    options["network"] = options.get("network") or hosts
     # These were found, not named by the user, so one that has gone since is no mistake.
     options["hidden"] = [*options.get("hidden", ()), *filter(os.path.exists, options.pop("secrets", ()))]
     return options

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sekisho import Agent, File
+from sekisho import Agent, File, Tool
 from sekisho.models import Model
 from sekisho.sandbox import Python
 
@@ -11,6 +11,6 @@ NAME = "interpreter"
 INSTRUCTIONS = "You are a helpful assistant. Prefer running code to guessing, and answer from what it printed."
 
 
-def interpreter(model: str | Model, files: Sequence[File] = (), **grants: Any) -> Agent:
+def interpreter(model: str | Model, files: Sequence[File] = (), tools: Sequence[Tool] = (), **grants: Any) -> Agent:
     options: dict[str, Any] = {"timeout": 60, **grants}
-    return Agent(model, name=NAME, instructions=INSTRUCTIONS, tools=[Python(files=files, **options)])
+    return Agent(model, name=NAME, instructions=INSTRUCTIONS, tools=[Python(files=files, **options), *tools])

@@ -60,7 +60,8 @@ class Project:
             named.insert(0, f"python is {'the one that you chose' if is_chosen else 'the one that runs Sekisho'}")
         self.notices.append(f"In the sandbox, {', '.join(named)}. What lies outside this folder is read-only.")
         if (repository := places.project_folders(self.folder)[0]) != self.folder:
-            self.notices.append(f"It can read the rest of the repository, {self._short([repository])}.")
+            above = os.path.relpath(repository)
+            self.notices.append(f"It can read the rest of the repository. To let a build change it: --write {above}")
         if places.holds_home(self.folder):
             self.notices.append("All of your home folder is in its reach. Start it in a project's folder instead.")
 
@@ -127,6 +128,7 @@ class Project:
             lines.append("The `shell` tool can reach any public host, once the user has agreed to that host.")
         if hidden := grants.paths_in(self._grants, "hidden", "secrets"):
             lines.append(f"The user has hidden {self._short(hidden)}. Do without them.")
+            lines.append("`git add -A` fails on a hidden file that git does not ignore. Then name the files to add.")
         state = self._git_state()
         lines.append(
             f"Git's status and last commits, at the start:\n{state}" if state else "Git has no repository here."

@@ -15,7 +15,7 @@ CONNECT = "connect_to_host"
 class AskFirst(Harness):
     """Nothing changes until a person has agreed. Nobody is asked about an edit that could not be made.
 
-    `allow` has the prefixes of commands, and the names of file tools, that need no question.
+    `allow` has the prefixes of commands, and the names of tools, that need no question.
     """
 
     def __init__(self, workspace: Workspace, allow: Iterable[str] = ()) -> None:
@@ -23,14 +23,15 @@ class AskFirst(Harness):
         self._allowed = [tuple(each.split()) for each in allow]
 
     def before_tool(self, call: Call, ctx: Context) -> None:
-        if call.name in EDITS and (call.name,) not in self._allowed:
-            try:
-                self.workspace.diff(call)
-            except ToolError as error:
-                ctx.deny(str(error))
-            ctx.require_approval("It can change your files.")
-        elif call.name == "shell" and not prefixes.is_covered(call.args["command"], self._allowed):
-            ctx.require_approval("It can change your files.")
+        if ctx.tool.effect == "read" or (call.name,) in self._allowed:
+            return
+        if call.name == "shell" and prefixes.is_covered(call.args["command"], self._allowed):
+            return
+        try:
+            self.workspace.diff(call)
+        except ToolError as error:
+            ctx.deny(str(error))
+        ctx.require_approval("It can change your files.")
 
 
 class AskAboutHosts(Harness):

@@ -80,10 +80,12 @@ class SnapshotStore:
                         yield name, status
 
     def _ignored(self) -> set[str]:
+        # The system's git comes first, since a sandbox may be able to write to a folder on PATH, such as a venv's.
+        git = shutil.which("git", path=os.defpath) or "git"
         # The monitor is the one command that a repository's config could have this run.
-        command = "git -c core.fsmonitor=false ls-files -z --others --ignored --exclude-standard --directory"
+        words = "-c core.fsmonitor=false ls-files -z --others --ignored --exclude-standard --directory"
         with contextlib.suppress(OSError, subprocess.SubprocessError):
-            done = subprocess.run(command.split(), cwd=self.folder, input=b"", capture_output=True, timeout=60)
+            done = subprocess.run([git, *words.split()], cwd=self.folder, input=b"", capture_output=True, timeout=60)
             return set(os.fsdecode(done.stdout).split("\0"))
         return set()
 

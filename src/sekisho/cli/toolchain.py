@@ -81,9 +81,12 @@ def _python_on_path(folder: Path) -> Path | None:
     if not (found := _which("python") or _which("python3")) or found.parent.name != "shims":
         return found
     root = found.parent.parent
+    pyenv = shutil.which("pyenv", path=root / "bin") or _which("pyenv")
+    if not pyenv or _real(Path(pyenv)).is_relative_to(folder):
+        return None
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        command = [shutil.which("pyenv", path=root / "bin") or "pyenv", "which", found.name]
-        said = subprocess.check_output(command, cwd=folder, stdin=subprocess.DEVNULL, timeout=20)
+        variables = {**os.environ, "PATH": os.pathsep.join(SYSTEM_PATH)}
+        said = subprocess.check_output([pyenv, "which", found.name], cwd=folder, env=variables, input=b"", timeout=20)
         python = Path(os.path.normpath(os.fsdecode(said.strip())))
         if python.is_relative_to(root / "versions") or str(python.parent) in SYSTEM_PATH:
             return python
@@ -107,7 +110,7 @@ def _add_cargo(toolchain: Toolchain) -> None:
     with contextlib.suppress(OSError):  # It says which registry the downloaded crates are from.
         if b"token" not in (home / "config.toml").read_bytes():
             toolchain.grant(home, ["config.toml"])
-    toolchain.grant(rustup, ["toolchains", "settings.toml"])
+    toolchain.grant(rustup, ["toolchains", "settings.toml", "update-hashes"])  # It would try to create the last.
     toolchain.variables |= {"CARGO_HOME": str(home), "RUSTUP_HOME": str(rustup)}
 
 

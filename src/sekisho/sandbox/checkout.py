@@ -1,6 +1,7 @@
 """What a shell needs for git to work in its workspace, where the repository itself lies outside."""
 
 import os
+import shutil
 import subprocess
 from collections.abc import Callable
 from dataclasses import replace
@@ -76,8 +77,10 @@ def settings(workspace: Path) -> list[File]:
 
 
 def _git(folder: Path, *arguments: str) -> str:
+    # The system's git comes first, since a sandbox may be able to write to a folder on PATH, such as a venv's.
+    git = shutil.which("git", path=os.defpath) or "git"
     # The monitor is the one command that a repository's configuration could have these queries run.
-    command = ["git", "-c", "core.fsmonitor=false", "-C", str(folder), *arguments]
+    command = [git, "-c", "core.fsmonitor=false", "-C", str(folder), *arguments]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=ANSWER_SECONDS)
     except (OSError, subprocess.TimeoutExpired):

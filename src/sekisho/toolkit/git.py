@@ -1,6 +1,7 @@
 """What git says of a workspace: which files it ignores, and which decide the commands that it runs."""
 
 import os
+import shutil
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,8 +55,10 @@ def _sources(folder: Path) -> Iterator[Path]:
 
 def _ask(folder: Path, *arguments: str) -> str:
     """What git prints, or nothing where there is no git or no repository."""
+    # The system's git comes first, since a sandbox may be able to write to a folder on PATH, such as a venv's.
+    git = shutil.which("git", path=os.defpath) or "git"
     # The monitor is the one command that a repository's config could have these queries run.
-    command = ["git", "-c", "core.fsmonitor=false", "-C", str(folder), *arguments]
+    command = [git, "-c", "core.fsmonitor=false", "-C", str(folder), *arguments]
     try:
         return os.fsdecode(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=20).stdout)
     except FileNotFoundError:
