@@ -12,6 +12,7 @@ from sekisho.run import lifecycle
 from sekisho.run.answer import answer_of
 from sekisho.run.config import AgentConfig
 from sekisho.run.output import output_for
+from sekisho.run.references import disarmed
 from sekisho.run.run import Halted, Paused
 from sekisho.run.scope import AgentScope
 from sekisho.run.start import begin
@@ -48,7 +49,8 @@ def delegate(
     arguments = TypedArguments(name, [Parameter("task", input_, description=about)])
     only_reads = all(tool.effect == "read" for each in config.team.values() for tool in each.tools.values())
     chosen: Terms = {"effect": "read" if only_reads else "workflow", **terms}
-    return Tool(name, summary, arguments, Callback(run, context="ctx"), output or str, _subagent=config, **chosen)
+    made = Tool(name, summary, arguments, Callback(run, context="ctx"), output or str, _subagent=config, **chosen)
+    return replace(made, _references="keep") if config.seals and not made._argument_marks.anywhere else made
 
 
 async def _see_through(scope: AgentScope, task: Any) -> Finished:
@@ -61,7 +63,10 @@ async def _see_through(scope: AgentScope, task: Any) -> Finished:
         assert scope.above
         has_own_state = scope.state_id == scope.id
         copied = scope.ledger.conversations[scope.above.state_id].state if has_own_state else {}
-        begin(scope, User(valid_text(to_text(task))), copied)
+        text = valid_text(to_text(task))
+        call = scope.ledger.calls[scope.id]
+        is_models_own = call.from_model and not call.origins
+        begin(scope, User(disarmed(text) if scope.ledger.sealed and not is_models_own else text), copied)
     try:
         return await drive(scope)
     except OUTAGES as outage:  # It will pass. So the whole run stops here, and can be resumed with no work lost.

@@ -26,6 +26,7 @@ __all__ = [
     "Imported",
     "Labelled",
     "Message",
+    "Origin",
     "OutputSpec",
     "Prepared",
     "Printed",
@@ -33,6 +34,8 @@ __all__ = [
     "Requested",
     "Resumed",
     "Revised",
+    "Sealed",
+    "Sealing",
     "Started",
     "StateChange",
     "Summary",
@@ -49,7 +52,7 @@ Effect = Literal["read", "write", "workflow"]
 Label = Literal["untrusted", "private"]
 QuestionKind = Literal["approval", "uncertain", "input"]
 ResultStatus = Literal["ok", "withheld", "error", "denied", "cancelled", "uncertain", "waiting"]
-ResultCause = Literal["", "invalid", "refused", "timeout", "undone", "confirmed", "abandoned"]
+ResultCause = Literal["", "invalid", "refused", "timeout", "undone", "confirmed", "abandoned", "ungrounded"]
 Status = Literal["done", "terminated", "paused", "exhausted"]
 FinishCause = Literal["", "rule", "model", "budget", "time", "stuck", "new_prompt", "client", "fork"]
 Stop = Literal["done", "length", "refusal", "filtered", "malformed", "paused", "error"]
@@ -138,12 +141,40 @@ class Call(Record, frozen=True):
         return self.replace(args={**self.args, **changes})
 
 
+class Sealed(Record, frozen=True):
+    """A `value` that models know only as `[[sealed:ID]]`. `source` tells people where it came from."""
+
+    id: str
+    value: Any
+    labels: tuple[Label, ...]
+    source: str
+
+
+class Sealing(Record, frozen=True):
+    """A result as models see it: a `text` with references to the `values`, and the `labels` of what it still shows."""
+
+    text: str
+    whole: str = ""
+    labels: tuple[Label, ...] = ()
+    values: tuple[Sealed, ...] = ()
+    shows_files: bool = False
+
+
+class Origin(Record, frozen=True):
+    """The part of a call's arguments at `path`, such as `("to", 0)`, holds the sealed value with this `id`."""
+
+    path: tuple[str | int, ...]
+    id: str
+    source: str
+    labels: tuple[Label, ...]
+
+
 class Pending(Record, frozen=True):
     """A question about a call: may it run (`approval`), did it take effect (`uncertain`), or what value does it need?
 
     Answer it by its `id`, which is new each time that anything is asked. `role` says who must answer, where a rule
     named someone. `schema` is the JSON Schema of the value that a question of the kind `input` asks for. After the
-    Unix time `expires`, if there is one, the question counts as rejected.
+    Unix time `expires`, if there is one, the question counts as rejected. `origins` has the sealed values in the call.
     """
 
     call: Call
@@ -153,6 +184,7 @@ class Pending(Record, frozen=True):
     role: str = ""
     schema: dict[str, Any] | None = None
     expires: float | None = None
+    origins: tuple[Origin, ...] = ()
 
 
 class ToolSpec(Record, frozen=True):
@@ -246,6 +278,7 @@ class ToolResult(Entry, frozen=True):
     `value` is that value where the text is only a rendering of it. `filtered` says that a hook replaced the value.
     `cause` says why the runtime wrote the text, where the tool did not. `remark` is what the runtime adds, such as the
     writes that happened inside a call that failed. `workspace` is kept for the sandbox, and no model sees it.
+    Where there is a `sealing`, models see that in place of the text and the files.
     """
 
     call_id: str
@@ -261,6 +294,7 @@ class ToolResult(Entry, frozen=True):
     filtered: bool = False
     cause: ResultCause = ""
     remark: str = ""
+    sealing: Sealing | None = None
     workspace: WorkspaceChange | None = None
 
 
@@ -435,9 +469,13 @@ class StateChange(Entry, frozen=True):
 
 
 class Labelled(Entry, frozen=True):
-    """The call or agent under `parent` has read labelled content that did not come as a result, such as state."""
+    """The call or agent under `parent` has read labelled content that did not come as a result, such as state.
+
+    With `origins`, it says that sealed values were put into the call's arguments.
+    """
 
     labels: tuple[Label, ...]
+    origins: tuple[Origin, ...] = ()
 
 
 class Disabled(Entry, frozen=True):

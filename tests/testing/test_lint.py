@@ -285,3 +285,16 @@ def test_the_github_definitions(data):
         ("prose-constraint", "projects_list.per_page"),
         ("costly-definition", "projects_write"),
     }
+
+
+def test_a_tool_that_sends_must_say_what_is_trusted():
+    @tool(effect="read", sends=True)
+    def fetch_page(url: str) -> str:
+        """Fetch a page.
+
+        Args:
+            url: Its address.
+        """
+
+    assert [(each.rule, each.place) for each in lint(fetch_page).findings] == [("unmarked-send", "fetch_page")]
+    assert not lint(fetch_page.replace(trusted=["url"])).findings

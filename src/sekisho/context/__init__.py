@@ -4,6 +4,7 @@ from sekisho.context.accounting import Step, steps
 from sekisho.context.disclosure import ToolSearch
 from sekisho.context.plan import Plan
 from sekisho.context.results import Mask, Offload
+from sekisho.context.seal import Seal
 from sekisho.context.skills import Skills
 from sekisho.context.summary import Summarize
 from sekisho.context.view import ShowState, View
@@ -13,6 +14,7 @@ __all__ = [
     "Mask",
     "Offload",
     "Plan",
+    "Seal",
     "ShowState",
     "Skills",
     "Step",

@@ -12,7 +12,7 @@ class Step(Record, frozen=True):
     """One request to a model, exactly as it was made, and its reply if it got one.
 
     `position` is that of its `Requested` entry. `parent` is "" for the agent itself; else it is a sub-agent's call id,
-    and ends in "#summary" for a summary.
+    and ends in "#summary" for a summary, or in "#reader-" and a call's id for the reader of `Seal`.
     """
 
     position: int

@@ -1,7 +1,7 @@
 """Plan, execute, evaluate: a task list and notes in state, and a phase for each kind of thinking."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sekisho.context.results import masked
@@ -41,7 +41,7 @@ class Plan(Harness):
 
     def __init__(self, *, planner: str | Model | None = None) -> None:
         self._model = None if planner is None else resolve(planner)
-        self.tools = (tool(self.update_plan, effect="read"),)
+        self.tools = (replace(tool(self.update_plan, effect="read"), _references="keep"),)
 
     def __call__(self, view: View, ctx: Context) -> View:
         side = inside(ctx).scope.conversation

@@ -35,7 +35,8 @@ class Offload:
         if chars < 200:
             raise DefinitionError("Offload needs chars= of 200 or more.")
         self._chars = chars
-        self.tools = (replace(tool(self.read_result, effect="read", max_result_chars=chars + 200), _relays=True),)
+        pager = tool(self.read_result, effect="read", max_result_chars=chars + 200)
+        self.tools = (replace(pager, _relays=True, _references="keep"),)
 
     def __call__(self, view: View, ctx: Context) -> View:
         return view.replace(messages=tuple([self._shown(message) for message in view.messages]))
@@ -68,7 +69,8 @@ class Offload:
         # Steps' and sub-agents' results were never meant for this model, and may be quarantined.
         if not (state and state.result and state.from_model and state.parent == scope.id):
             raise ToolError(f"There is no result with the handle {handle!r}.")
-        text = state.result.whole or state.result.text
+        shown = state.result.sealing or state.result
+        text = shown.whole or shown.text
         if (start := text.find(find, max(offset, 0))) < 0:
             raise ToolError(f"Nothing found from offset {offset}. The result has {len(text):,} characters.")
         end = start + self._chars

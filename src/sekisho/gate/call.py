@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sekisho.errors import ToolError
+from sekisho.gate.resolve import resolve_and_validate
 from sekisho.run import arguments
 from sekisho.run.arguments import Validated
 from sekisho.run.calls import CallState, Phase, Question
+from sekisho.run.results import add_result
 from sekisho.run.run import Run
 from sekisho.run.scope import AgentScope, Caller
 from sekisho.tools.contract import Tool
-from sekisho.transcript import Call, Verdict, WorkspaceChange
+from sekisho.transcript import Call, ToolResult, Verdict, WorkspaceChange
 
 
 @dataclass(slots=True, eq=False)
@@ -77,12 +79,22 @@ class GatedCall:
         """
         state = self.state
         if not (state.called or state.questions):
-            self.validated = arguments.validate(self.tool, self.asked.args, from_json=self.from_model)
+            self.validated = self._validate()
             return
         with contextlib.suppress(ToolError):  # The record cannot give back a secret, and the request can.
-            self.validated = arguments.validate(self.tool, self.asked.args, from_json=self.from_model)
+            self.validated = self._validate()
         if self.validated is None or self.validated.plain != state.call.args:
             self.validated = arguments.restore(self.tool, state.call)
+
+    def _validate(self) -> Validated:
+        """Only what a model wrote is searched for references: never a step's arguments, a rewrite or an edit."""
+        may_refer = self.from_model and (self.run.ledger.sealed or self.scope.config.seals)
+        if may_refer and self.tool._references != "keep":
+            return resolve_and_validate(self.scope, self.asked, self.tool)
+        return arguments.validate(self.tool, self.asked.args, from_json=self.from_model)
+
+    def end(self, result: ToolResult) -> None:
+        add_result(self.run, result, self.caller.parent, self.tool, self.scope.config.seals)
 
     def is_approved(self, wanted: Verdict) -> bool:
         """An approval covers the role that was asked, and the arguments and reasons that it was shown."""

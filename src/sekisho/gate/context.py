@@ -15,7 +15,7 @@ from sekisho.text import valid_text
 from sekisho.tools.content import restore
 from sekisho.tools.context import Context
 from sekisho.tools.contract import Tool, ToolLike
-from sekisho.transcript import Call, Disabled, Entry, Label, QuestionKind, Usage, Verdict
+from sekisho.transcript import Call, Disabled, Entry, Label, Origin, QuestionKind, Usage, Verdict
 
 
 class _StoredState(NamedTuple):
@@ -81,7 +81,10 @@ class RuleContext(Context[Any, Any]):
 
     @property
     def calls(self) -> Sequence[Call]:
-        return list(map(self.owner.run.typed, self.ruling.ledger.calls_made(apart_from=self.about)))
+        made = self.ruling.ledger.calls_made(apart_from=self.about)
+        if (ledger := self.owner.ledger).sealed:  # Their arguments may hold what no model has seen.
+            self.note_read(NO_LABELS.union(*(ledger.labels.in_arguments(call.id) for call in made)))
+        return list(map(self.owner.run.typed, made))
 
     def result_of(self, call: Call) -> Any:
         result = self.owner.ledger.calls[call.id].result
@@ -98,6 +101,15 @@ class RuleContext(Context[Any, Any]):
 
     @property
     def labels(self) -> frozenset[Label]:
+        return self._labels_read.union(*(origin.labels for origin in self.origins))
+
+    @property
+    def origins(self) -> Sequence[Origin]:
+        state = self.owner.ledger.calls.get(self.about.id) if self.about else None
+        return state.origins if state else ()
+
+    @property
+    def _labels_read(self) -> frozenset[Label]:
         ledger = self.ruling.ledger
         labels = ledger.labels.reaching(self.caller.parent)
         if self.about:

@@ -8,7 +8,7 @@ from sekisho.gate.outcome import Raised, Returned
 from sekisho.gate.rules import pass_through, record_changes, record_labels, state_changes
 from sekisho.gate.ruling import Ruling
 from sekisho.run.questions import INTERRUPTED, ask_if_it_happened, misfit_of_result
-from sekisho.run.results import add_result, confirmed_result
+from sekisho.run.results import confirmed_result
 from sekisho.run.run import log
 from sekisho.text import valid_text
 from sekisho.tools.content import render, restore, with_text
@@ -58,7 +58,7 @@ def _record(call: GatedCall, result: ToolResult, ruling: Ruling, changes: list[S
     record_changes(call.run, changes)
     if verdict := ruling.refusal():
         call.run.add(verdict.replace(call=call.state.call), call.caller.parent)
-    add_result(call.run, result.replace(workspace=call.workspace) if call.workspace else result, call.caller.parent)
+    call.end(result.replace(workspace=call.workspace) if call.workspace else result)
 
 
 def _withheld(result: ToolResult, ruling: Ruling) -> ToolResult:

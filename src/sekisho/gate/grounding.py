@@ -29,6 +29,8 @@ def ungrounded(call: GatedCall) -> str | None:
     if not (invented := _invented(call, given)) or not _invented(call, to_data(call.asked.args)):
         return None
     named = [f"{'.'.join(map(str, path))} is {clip(repr(value), 100)}" for path, value in invented[:MAX_NAMED]]
+    if call.state.origins:  # The values may be sealed ones, and the model reads this with no label.
+        named = [f"{name} has a value" for name in dict.fromkeys(path[0] for path, _ in invented)]
     return f"{'; '.join(named)}, which the user did not give and no tool returned. Look it up, or ask the user."
 
 

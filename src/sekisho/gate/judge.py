@@ -11,6 +11,7 @@ from sekisho.gate.call import GatedCall
 from sekisho.gate.context import RuleContext
 from sekisho.gate.grounding import ungrounded
 from sekisho.gate.outcome import Allowed, Held, Invalid, Judgement, Refused, refused_by
+from sekisho.gate.resolve import record_origins
 from sekisho.gate.rules import consult, record_labels
 from sekisho.gate.ruling import Ruling
 from sekisho.run import arguments
@@ -37,7 +38,7 @@ async def judge(call: GatedCall) -> Judgement:
         return Invalid(str(error))
     is_new = not (state.called or state.questions)  # Else it has passed, and a person may have changed it since.
     if is_new and Grounded in call.tool._argument_marks.anywhere and (invented := ungrounded(call)):
-        return Refused(Verdict("deny", invented, ("grounded",)), f"Denied: {invented}")
+        return Refused(Verdict("deny", invented, ("grounded",)), f"Denied: {invented}", cause="ungrounded")
     if state.edit and (asked_again := _take_edit(call, state.edit)):
         return asked_again
     hooks = call.scope.hooks["before_tool"]
@@ -147,6 +148,9 @@ def _take_rewrite(call: GatedCall, args: Mapping[str, Any], read: Labels) -> boo
     call.validated = arguments.rewrite(call.tool, before, args)
     if is_changed := call.validated.plain != before.plain:
         record_labels(call.run, call.id, read)  # Whatever the rule looked at may now be in the arguments.
+        if origins := call.state.origins:  # So may a sealed value, in any argument that changed.
+            changed = [name for name, value in call.validated.plain.items() if value != before.plain.get(name)]
+            record_origins(call.scope, call.id, [each.replace(path=(name,)) for name in changed for each in origins])
     return is_changed
 
 

@@ -8,10 +8,10 @@ from sekisho.gate.rules import record_labels
 from sekisho.gate.ruling import Ruling
 from sekisho.run import questions
 from sekisho.run.labels import NO_LABELS, Labels
-from sekisho.run.results import add_result, end_call
 from sekisho.run.run import Interrupt
+from sekisho.text import valid_text
 from sekisho.tools.delivery import delivery_of
-from sekisho.transcript import Effect, ResultCause, Suspended, ToolResult, Verdict
+from sekisho.transcript import Effect, ResultCause, ResultStatus, Suspended, ToolResult, Verdict
 
 UNDOING = "It had failed before it was interrupted, and was being undone."
 WAITING = (
@@ -34,6 +34,7 @@ class Refused(NamedTuple):
     verdict: Verdict
     text: str
     labels: Labels = NO_LABELS
+    cause: ResultCause = "refused"
 
 
 class Held(NamedTuple):
@@ -129,15 +130,16 @@ def record(call: GatedCall, outcome: Outcome) -> None:
         case Allowed() if call.phase == "held":
             questions.ask(run, call.shown, parent, [])
         case Invalid(text):
-            end_call(run, call.asked, parent, "error", "invalid", text)
-        case Refused(verdict, text, labels):
+            _end(call, "error", "invalid", text)
+        case Refused(verdict, text, labels, cause):
             run.add(verdict.replace(call=verdict.call or call.shown), parent)
             record_labels(run, call.id, labels)
-            end_call(run, call.asked, parent, "denied", "refused", text)
+            _end(call, "denied", cause, text)
         case Held(wanted):
             questions.ask(run, call.shown, parent, wanted)
         case LeftWaiting(reasons):
-            end_call(run, call.asked, parent, "waiting", "refused", WAITING.format(" ".join(reasons)))
+            why = "Its reasons may quote sealed content." if run.ledger.sealed else " ".join(reasons)
+            _end(call, "waiting", "refused", WAITING.format(why))
         case Asking(wanted):
             run.add(Suspended(call.id), parent)
             questions.ask(run, call.state.call, parent, wanted)
@@ -149,7 +151,11 @@ def record(call: GatedCall, outcome: Outcome) -> None:
                 if step.in_doubt:  # The tool did not come back to it, so nothing else will ask.
                     questions.ask_if_it_happened(run, step)
         case Replayed(result):
-            add_result(run, result, parent)
+            call.end(result)
+
+
+def _end(call: GatedCall, status: ResultStatus, cause: ResultCause, text: str) -> None:
+    call.end(ToolResult(call.id, valid_text(text), call.asked.name, status, cause=cause))
 
 
 def _may_have_happened(attempt: ToolAttempt) -> bool:

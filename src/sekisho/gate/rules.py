@@ -108,5 +108,5 @@ def record_changes(run: Run, changes: Iterable[StateChange]) -> None:
 
 def record_labels(run: Run, parent: str, labels: Labels) -> None:
     """Labelled content has reached a call or an agent by way of a rule or the state."""
-    if labels and (new := labels - run.ledger.labels.reaching(parent)):
+    if labels and (new := labels - run.ledger.labels.accounted_for(parent)):
         run.add_from_any_thread(Labelled(tuple(sorted(new))), parent)

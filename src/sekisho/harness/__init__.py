@@ -2,6 +2,6 @@
 
 from sekisho.harness.flow import Flow
 from sekisho.harness.verify import VerifyCommand
-from sekisho.tools.marks import Grounded
+from sekisho.tools.marks import Grounded, Private, Trusted, Untrusted
 
-__all__ = ["Flow", "Grounded", "VerifyCommand"]
+__all__ = ["Flow", "Grounded", "Private", "Trusted", "Untrusted", "VerifyCommand"]

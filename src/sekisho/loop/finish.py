@@ -1,5 +1,6 @@
 """Whether a reply ends the turn: typed answers, verifiers, final tools, and a model that is stuck."""
 
+import contextlib
 from typing import Any, Literal
 
 from sekisho.errors import ToolError
@@ -7,11 +8,15 @@ from sekisho.gate.offer import first_tool_due
 from sekisho.gate.rules import pass_through, record_changes, record_labels, state_changes
 from sekisho.gate.ruling import Ruling
 from sekisho.run.conversation import MAX_SAME_FAILURES
+from sekisho.run.labels import NO_LABELS, Labels
+from sekisho.run.output import json_in_reply
+from sekisho.run.references import REFERENCE, Resolver
 from sekisho.run.run import Halted
 from sekisho.run.scope import AgentScope
 from sekisho.text import clip
 from sekisho.tools.content import restore
 from sekisho.tools.contract import Tool
+from sekisho.tools.data import to_text
 from sekisho.transcript import Disabled, Feedback, Finished, Reply, ToolResult
 
 
@@ -37,9 +42,38 @@ async def conclude(scope: AgentScope, reply: Reply) -> Finished | None:
     if scope.config.first_tool and first_tool_due(scope):
         return _send_back(scope, f"Call {scope.config.first_tool.name} first.")
     try:
-        return await _verify(scope, scope.output.parse(reply.text), "reply")
+        answer, hidden = _parse(scope, reply.text)
+        return await _verify(scope, answer, "reply", hidden)
     except ToolError as error:
         return _send_back(scope, f"The answer does not fit the required format: {error}")
+
+
+def _parse(scope: AgentScope, text: str) -> tuple[Any, Labels]:
+    """The answer with its references filled in, and the labels that this brings. Raises `ToolError`."""
+    if not (scope.ledger.sealed and REFERENCE.search(text)):
+        return scope.output.parse(text), NO_LABELS
+    if _caller_takes_references(scope):
+        with contextlib.suppress(ToolError):  # A reference cannot stay where the type wants a number.
+            return scope.output.parse(text), NO_LABELS
+    resolver = Resolver(scope.ledger.sealed, strict=False)
+    if scope.output.spec is None:
+        return resolver.text(text), resolver.labels
+    data = json_in_reply(text, scope.output)
+    for as_text in (False, True):
+        filled = resolver.data(data, as_text=as_text)
+        with contextlib.suppress(ToolError):
+            return scope.output.parse(
+                to_text({"value": filled} if scope.output.is_wrapped else filled)
+            ), resolver.labels
+    raise ToolError("it does not once its references are filled in. The details may quote sealed content.")
+
+
+def _caller_takes_references(scope: AgentScope) -> bool:
+    """An answer that has labels is sealed whole, and a reference inside it could then never be filled in."""
+    if not (scope.above and scope.above.config.seals and scope.first_config.seals):
+        return False
+    state = scope.ledger.calls[scope.id]
+    return state.from_model and not scope.ledger.labels.of_result(state)
 
 
 async def _after_calls(scope: AgentScope) -> Finished | None:
@@ -54,9 +88,11 @@ async def _after_calls(scope: AgentScope) -> Finished | None:
 
 
 async def _answer_with(scope: AgentScope, tool: Tool, result: ToolResult) -> Finished | None:
+    hidden = frozenset(result.labels) if result.sealing else NO_LABELS
     try:
-        return await _verify(scope, scope.output.check(restore(result, tool.returns)), "tool")
+        return await _verify(scope, scope.output.check(restore(result, tool.returns)), "tool", hidden)
     except ToolError as error:
+        record_labels(scope.run, scope.id, hidden)
         problem = f"The answer does not fit the required format: {error}"
     if tool.effect == "read":
         return _send_back(scope, problem)
@@ -64,7 +100,8 @@ async def _answer_with(scope: AgentScope, tool: Tool, result: ToolResult) -> Fin
     return _send_back(scope, f"{problem}\n{tool.name} has taken effect, so give the answer yourself.")
 
 
-async def _verify(scope: AgentScope, answer: Any, source: Literal["reply", "tool"]) -> Finished | None:
+async def _verify(scope: AgentScope, answer: Any, source: Literal["reply", "tool"], hidden: Labels) -> Finished | None:
+    """`hidden` are the labels of the sealed content in the answer. Whatever is said of the answer may quote that."""
     given, stored = answer, scope.output.dump(answer)
     origin = scope.output.origin(answer, stored, source)
     if hooks := scope.hooks["before_finish"]:
@@ -72,18 +109,27 @@ async def _verify(scope: AgentScope, answer: Any, source: Literal["reply", "tool
             hooks = [hook._replace(function=replay.verifier(hook.function)) for hook in hooks]
         await scope.run.save()
         ruling = Ruling(scope.ledger)
+        ruling.read = hidden
         answer = await pass_through(hooks, answer, scope.as_caller, ruling)
         record_changes(scope.run, await state_changes(scope.as_caller, ruling, "before_finish"))
         record_labels(scope.run, scope.id, ruling.quoted)
         if verdict := ruling.refusal():
             scope.add(verdict)
+            in_files = scope.ledger.labels.in_files if scope.ledger.sealed else NO_LABELS  # A command may print them.
+            record_labels(scope.run, scope.id, hidden | in_files)
             if verdict.kind == "terminate":
                 raise Halted
             return _send_back(scope, f"Your answer was not accepted: {verdict.reason}")
         if answer is not given or scope.output.dump(answer) != stored:
-            answer = scope.output.check(answer, validated=answer is given)
+            try:
+                answer = scope.output.check(answer, validated=answer is given)
+            except ToolError:
+                record_labels(scope.run, scope.id, hidden)
+                raise
             stored = scope.output.dump(answer)
             origin = scope.output.origin(answer, stored, "")
+    if scope.above:
+        record_labels(scope.run, scope.id, hidden)
     scope.answer = answer
     return Finished("done", output=stored, origin=origin)
 

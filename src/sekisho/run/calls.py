@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from sekisho.transcript import Call, Called, Decision, ToolResult, Verdict, Withdrawn
+from sekisho.transcript import Call, Called, Decision, Origin, ToolResult, Verdict, Withdrawn
 
 ASIDE = "#"  # In a parent id, marks an agent's model calls that are no part of its conversation, such as summaries.
 STEP = "/"  # In a call id, separates a calling tool's id from that of its step.
@@ -76,6 +76,7 @@ class Question:
     verdict: Verdict
     decision: Decision | None = None
     is_open: bool = True
+    origins: tuple[Origin, ...] = ()
 
     @property
     def is_granted(self) -> bool:
@@ -98,6 +99,7 @@ class CallState:
     children: list["CallState"] = field(default_factory=list)
     started_at: int = 0  # Where its first `Called` and its result stand in the transcript.
     ended_at: int = 0
+    origins: tuple[Origin, ...] = ()  # Of the sealed values in its arguments.
 
     @property
     def in_doubt(self) -> bool:
@@ -132,6 +134,7 @@ class CallState:
         for earlier in self.open_questions:
             earlier.is_open = earlier.id != question.id  # In format 1, a call's questions all have its id.
         self.questions += (question,)
+        question.origins = self.origins
         self.call, self.edit = question.call, None
         if question.verdict.kind == "uncertain":
             self.happen("doubt" if self.called else "suspect")

@@ -59,6 +59,10 @@ class AgentConfig:
         return sizes.tokens([tool.spec for tool in self.tools.values()])
 
     @cached_property
+    def seals(self) -> bool:
+        return any(getattr(policy, "_seals", False) for policy in self.policies)
+
+    @cached_property
     def has_terms(self) -> bool:
         """Whether the contract of some tool can take it off the offer."""
         return any(tool.requires or tool.max_calls for tool in self.tools.values())

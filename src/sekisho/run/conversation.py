@@ -18,9 +18,20 @@ MAX_SAME_FAILURES = 4
 Remarked = TypeVar("Remarked", User, ToolResult)
 
 
+def as_sealed(result: Remarked) -> Remarked:
+    """A message with nothing left of what is sealed in it."""
+    if not isinstance(result, ToolResult) or (shown := result.sealing) is None:
+        return result
+    kept = {"text": shown.text, "whole": shown.whole, "labels": shown.labels}
+    return result.replace(
+        **kept, files=result.files if shown.shows_files else (), value=None, is_json=False, sealing=None
+    )
+
+
 def with_remark(message: Remarked) -> Remarked:
     """A message as models see it."""
-    return message.replace(text=f"{message.text}\n{message.remark}") if message.remark else message
+    shown = as_sealed(message)
+    return shown.replace(text=f"{shown.text}\n{shown.remark}") if shown.remark else shown
 
 
 @dataclass(slots=True)
@@ -132,7 +143,7 @@ class Conversation:
         for key, result in failed.items():
             self.failures[key] += 1
             if self.failures[key] >= MAX_SAME_FAILURES:
-                self.stuck_on = result
+                self.stuck_on = as_sealed(result)
 
     def _end_step(self) -> None:
         self.prepared_at, self.disabled = None, frozenset()

@@ -1,8 +1,9 @@
 """One call of a model: paid for in advance, recorded, and made safe to keep."""
 
 import asyncio
-import functools
 from collections.abc import Sequence
+
+import msgspec
 
 from sekisho.journal import codec
 from sekisho.models.base import Model, Request
@@ -13,6 +14,7 @@ from sekisho.run.account import OverBudget, charge
 from sekisho.run.calls import ASIDE, STEP
 from sekisho.run.conversation import Conversation
 from sekisho.run.ledger import Ledger
+from sekisho.run.references import Filler
 from sekisho.run.run import Halted, Run
 from sekisho.run.scope import AgentScope
 from sekisho.run.second_chance import with_second_chance
@@ -30,8 +32,10 @@ async def exchange(scope: AgentScope, model: Model, request: Request, aside: str
     payer = pay_for_retry.set(attempts.retry if scope.account.counts_tokens else None)
     try:
         request = await attempts.begin()
-        on_delta = functools.partial(_forward, run, parent) if run.listener and not aside else None
-        reply = await (run.replay.reply(parent) if run.replay else model.respond(request, on_delta))
+        stream = _Stream(run, parent, request) if run.listener and not aside else None
+        reply = await (run.replay.reply(parent) if run.replay else model.respond(request, stream))
+        if stream:
+            stream.flush()
         reply = _keepable(run.ledger, model, reply, aside)
         attempts.settle(charge(attempts.counted, reply.usage))
         return run.add(reply if aside or run.replay else with_second_chance(scope, model, reply), parent)
@@ -111,9 +115,30 @@ class _Attempts:
             raise Halted from None
 
 
-def _forward(run: Run, parent: str, delta: Delta) -> None:
-    if run.listener:
-        run.listener(delta.replace(parent=parent) if parent else delta)
+class _Stream:
+    """Forwards the pieces of a reply. They are for the user, who gets the values in place of references."""
+
+    def __init__(self, run: Run, parent: str, request: Request) -> None:
+        self._run, self._parent = run, parent
+        self._filler = Filler(run.ledger.sealed, _inside_json if request.output else str) if run.ledger.sealed else None
+
+    def __call__(self, delta: Delta) -> None:
+        if not self._filler or delta.kind != "text":
+            self._forward(delta)
+        elif text := self._filler.add(delta.text):
+            self._forward(Delta(text))
+
+    def flush(self) -> None:
+        if self._filler and self._filler.held:
+            self._forward(Delta(self._filler.held))
+
+    def _forward(self, delta: Delta) -> None:
+        if self._run.listener:
+            self._run.listener(delta.replace(parent=self._parent) if self._parent else delta)
+
+
+def _inside_json(text: str) -> str:
+    return msgspec.json.encode(text).decode()[1:-1]
 
 
 def _input_bound(scope: AgentScope, model: Model, request: Request, requested: Requested, side: Conversation) -> int:

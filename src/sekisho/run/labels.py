@@ -4,10 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from sekisho.run.calls import CallState, CallTree
+from sekisho.tools.marks import Mark, Private, Untrusted
 from sekisho.transcript import Label, Started, StateChange, ToolResult
 
 Labels = frozenset[Label]
 NO_LABELS: Labels = frozenset()
+
+_OF_MARKS: dict[Mark, Label] = {Untrusted: "untrusted", Private: "private"}
+
+
+def labels_of(marks: Iterable[Mark]) -> Labels:
+    return frozenset(_OF_MARKS[mark] for mark in marks if mark in _OF_MARKS)
 
 
 class LabelLedger:
@@ -33,8 +40,23 @@ class LabelLedger:
     def of_result(self, state: CallState) -> Labels:
         """A result carries its contract's labels, and those of all that was read to make it."""
         if state.called and state.called.quarantined:
-            return frozenset(state.called.labels)
+            return _of_origins(state).union(state.called.labels)
         return self._within(state.call.id)
+
+    def taken_in(self, call_id: str) -> Labels:
+        """All that a call has got from elsewhere, which its contract cannot tell of."""
+        state = self._calls[call_id]
+        in_files = self.in_files if state.called and state.called.shares_files else NO_LABELS
+        return self.read_by(call_id) | _of_origins(state) | in_files
+
+    def in_arguments(self, call_id: str) -> Labels:
+        state = self._calls[call_id]
+        return self.reaching(state.parent) | self.read_by(call_id) | _of_origins(state)
+
+    def accounted_for(self, parent: str) -> Labels:
+        """Those that need no new entry. A call's contract and origins do not count: they are about single fields."""
+        state = self._calls.get(parent)
+        return self.read_by(parent) | self.reaching(state.parent) if state else self.reaching(parent)
 
     def in_state(self, parent: str, keys: Iterable[str] | None = None) -> Labels:
         """Those of some keys of an agent's state, or of all. A private state began as a copy of the one above it."""
@@ -48,10 +70,16 @@ class LabelLedger:
         self._read[parent] = self.read_by(parent).union(labels)
 
     def note_result(self, state: CallState, result: ToolResult) -> None:
-        if result.labels:
-            self.note_read(result.parent, result.labels)
-        if state.called and state.called.shares_files and state.called.effect != "read":
+        if shown := (result.sealing or result).labels:
+            self.note_read(result.parent, shown)
+        may_keep_sealed = bool(result.sealing and state.children)  # In a program's variables, if not in files.
+        if state.called and state.called.shares_files and (state.called.effect != "read" or may_keep_sealed):
             self.in_files |= self.reaching(state.call.id)
+
+    def note_start(self, state: CallState) -> None:
+        """Sealed content that a program was given stays in its variables, whatever its contract says of files."""
+        if state.origins and state.called and state.called.shares_files:
+            self.in_files |= _of_origins(state)
 
     def note_state(self, entry: StateChange | Started) -> None:
         """A key that is set afresh has only the labels of its new value."""
@@ -61,6 +89,12 @@ class LabelLedger:
 
     def _within(self, parent: str) -> Labels:
         labels = self.read_by(parent)
-        if (state := self._calls.get(parent)) and (called := state.called):
+        if (state := self._calls.get(parent)) and state.origins:
+            labels |= _of_origins(state)
+        if state and (called := state.called):
             return labels.union(called.labels, self.in_files if called.shares_files else ())
         return labels
+
+
+def _of_origins(state: CallState) -> Labels:
+    return frozenset(label for origin in state.origins for label in origin.labels)

@@ -31,6 +31,8 @@ class Ledger:
         self.labels = LabelLedger(self.calls)
         self.questions: dict[str, Question] = {}
         self.waiting: dict[str, WaitingCall] = {}  # By id, until they are made again.
+        self.sealed: dict[str, t.Sealed] = {}
+        self.sealed_files: dict[str, tuple[t.File, ...]] = {}  # By the id of the value that stands for their result.
         self.succeeded: set[str] = set()
         self.specs: dict[str, t.ToolSpec] = {}
         self.changes = 0  # Goes up whenever a rule might now answer differently.
@@ -180,7 +182,10 @@ class Ledger:
 
     def _on_labelled(self, entry: t.Labelled) -> None:
         self.labels.note_read(entry.parent, entry.labels)
-        self.changes += 1
+        self.changes += bool(entry.labels)
+        if entry.origins:
+            state = self.calls[entry.parent]
+            state.origins = tuple(dict.fromkeys((*state.origins, *entry.origins)))
 
     # Requests to models
 
@@ -266,6 +271,7 @@ class Ledger:
         state = self._track(entry.call, entry.parent)
         self.starts[entry.call.name] += state.called is None
         state.start(entry, self._latest)
+        self.labels.note_start(state)
         if state.from_model:
             self.conversations[entry.parent].accepted = True
 
@@ -287,6 +293,8 @@ class Ledger:
             if state.called and state.called.handoff:
                 self.conversations[entry.parent].next_agent = state.called.handoff
         self.labels.note_result(state, entry)
+        for sealed in entry.sealing.values if entry.sealing else ():
+            self.sealed[sealed.id], self.sealed_files[sealed.id] = sealed, entry.files
         self.changes += state.called is not None or entry.status == "ok"
         if state.from_model:
             shown = with_remark(entry)

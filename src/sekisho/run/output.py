@@ -28,6 +28,10 @@ class Output:
 
     spec: OutputSpec | None = None
 
+    @property
+    def is_wrapped(self) -> bool:
+        return self.spec is not None and self.spec.name == _WRAPPED
+
     def parse(self, text: str) -> Any:
         """The answer in a reply's text. Raises `ToolError`, in words for the model."""
         return text
@@ -38,7 +42,7 @@ class Output:
 
     def unwrap(self, data: Any) -> Any:
         """JSON data as a model wrote it, without the object that was only there for the provider."""
-        return _unwrap(data, self.spec is not None and self.spec.name == _WRAPPED)
+        return _unwrap(data, self.is_wrapped)
 
     def dump(self, value: Any) -> Any:
         return value if type(value) is str and value.isascii() else to_data([value])[0]
@@ -153,7 +157,7 @@ _typed = functools.lru_cache(maxsize=256)(Typed)
 
 
 def json_in_reply(text: str, output: Output) -> Any:
-    return _answer_in(text, output.spec is not None and output.spec.name == _WRAPPED)
+    return _answer_in(text, output.is_wrapped)
 
 
 def _answer_in(text: str, wrapped: bool) -> Any:

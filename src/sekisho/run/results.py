@@ -1,15 +1,17 @@
 """Guarantee 5: a call gets exactly one result, and every result is added here."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 from sekisho.run.calls import CallState
 from sekisho.run.run import Run
+from sekisho.run.sealing import sealing_of
 from sekisho.text import clip, valid_text
 from sekisho.tools.content import render
+from sekisho.tools.contract import Tool
 from sekisho.transcript import Call, Finished, ResultCause, ResultStatus, ToolResult
 
 CONFIRMED = "This was interrupted, and has since been confirmed to have taken effect. Its result is not known."
@@ -22,8 +24,8 @@ MAX_CONFIRMED_CHARS = 50_000
 _CREDENTIAL = re.compile(r"passw|passphrase|secret|token$|api.?key|private.?key|authorization|credential|cookie", re.I)
 
 
-def add_result(run: Run, result: ToolResult, parent: str) -> None:
-    """End a call, and whatever is still open inside it. The result gets its labels and its remark here."""
+def add_result(run: Run, result: ToolResult, parent: str, tool: Tool | None = None, seals: bool = False) -> None:
+    """End a call, and whatever is still open inside it. The result gets its labels, its sealing and its remark here."""
     if state := run.ledger.calls.get(result.call_id):
         abandon(run, state.children, PARENT_ENDED)
         side = run.ledger.conversations.get(result.call_id)
@@ -31,8 +33,12 @@ def add_result(run: Run, result: ToolResult, parent: str) -> None:
             run.add(Finished("cancelled", PARENT_ENDED), result.call_id)
         if labels := run.ledger.labels.of_result(state):
             result = result.replace(labels=tuple(sorted(labels)))
+        if (sealing := sealing_of(run.ledger, state, result, tool, seals)) or result.sealing:
+            result = result.replace(sealing=sealing)
+        if sealing and sealing.values and tool and callable(tool.evaluation):  # The function was shown it all.
+            result = result.replace(evaluation="")
         if state.from_model and (state.children or state.questions):
-            result = result.replace(remark="\n".join(_remarks(state, result)))
+            result = result.replace(remark="\n".join(_remarks(state, result, _namer(run, state, result))))
     run.add(result, parent)
 
 
@@ -64,23 +70,35 @@ def confirmed_result(state: CallState) -> ToolResult:
     return result if value is None else render(value, object, result.replace(cause=""), MAX_CONFIRMED_CHARS)
 
 
-def _remarks(state: CallState, result: ToolResult) -> Iterator[str]:
+def _namer(run: Run, ended: CallState, result: ToolResult) -> Callable[[CallState], str]:
+    """How a remark names a call: with its arguments, unless those may hold what is sealed from the model."""
+    labels = run.ledger.labels
+    known = labels.reaching(ended.parent).union((result.sealing or result).labels)
+
+    def named(state: CallState) -> str:
+        is_hidden = (result.sealing or run.ledger.sealed) and labels.in_arguments(state.call.id) - known
+        return f"{state.call.name} {'(its arguments hold sealed content)' if is_hidden else _as_text(state.call.args)}"
+
+    return named
+
+
+def _remarks(state: CallState, result: ToolResult, named: Callable[[CallState], str]) -> Iterator[str]:
     """What a model must know of its call, and cannot tell from the result."""
     if state.was_edited and state.called:
-        yield f"A person changed the arguments. What ran was {_named(state.call)}."
+        yield f"A person changed the arguments. What ran was {named(state)}."
     elif edits := [each.decision.args for each in state.questions if each.decision and each.decision.args]:
-        yield f"A person had changed these arguments: {_as_text(edits[-1])}."
+        yield f"A person had changed these arguments: {', '.join(edits[-1]) if state.origins else _as_text(edits[-1])}."
     # Where a hook has filtered or withheld the tool's words, its steps' arguments are not shown behind the hook's back.
     is_screened = result.filtered or (result.cause == "refused" and result.status != "denied")
     inside = list(_visible_steps(state, shown=not is_screened))
-    if edited := [_named(step.call) if shown else step.call.name for step, shown in inside if _ran_edited(step)]:
+    if edited := [named(step) if shown else step.call.name for step, shown in inside if _ran_edited(step)]:
         yield from _listed("A person changed the arguments of steps inside it. What ran was:", edited)
     returned = result.status == "ok" and not result.cause
-    skipped = [_named(step.call) if shown else step.call.name for step, shown in inside if _was_passed_by(step)]
+    skipped = [named(step) if shown else step.call.name for step, shown in inside if _was_passed_by(step)]
     if returned and skipped:
         yield from _listed(_PASSED_BY, skipped)
     for status, heading in () if returned and not skipped else _WRITES_INSIDE:
-        writes = [_named(step.call) if shown else step.call.name for step, shown in inside if _wrote(step, status)]
+        writes = [named(step) if shown else step.call.name for step, shown in inside if _wrote(step, status)]
         yield from _listed(heading, writes) if writes else ()
 
 
@@ -114,10 +132,6 @@ def _was_passed_by(step: CallState) -> bool:
 def _wrote(step: CallState, statuses: tuple[str, ...]) -> bool:
     is_write = step.called is None or step.called.effect == "write"  # A confirmed duplicate never started.
     return is_write and step.result is not None and step.result.status in statuses
-
-
-def _named(call: Call) -> str:
-    return f"{call.name} {_as_text(call.args)}"
 
 
 def _as_text(args: dict[str, Any]) -> str:

@@ -143,4 +143,5 @@ class Run:
 def pending_of(question: Question) -> Pending:
     asked = question.verdict
     assert asked.kind != "deny" and asked.kind != "terminate"
-    return Pending(question.call, asked.reason, asked.kind, question.id, asked.role, asked.schema, asked.expires)
+    pending = Pending(question.call, asked.reason, asked.kind, question.id, asked.role, asked.schema, asked.expires)
+    return pending.replace(origins=question.origins)

@@ -27,7 +27,7 @@ from sekisho.sandbox.thread_files import thread_files
 from sekisho.tools import Context, Tool
 from sekisho.tools.contract import to_tool
 from sekisho.tools.data import to_data
-from sekisho.transcript import Called, File, Printed, Verdict, WorkspaceChange, new_id
+from sekisho.transcript import Called, File, Labelled, Printed, Verdict, WorkspaceChange, new_id
 
 NEW_SANDBOX = "This ran in a new sandbox: the variables and temporary files of earlier calls are gone."
 FILES_ARE_BACK = (
@@ -99,7 +99,7 @@ class CodeTool:
         is_behind = not kept.changes <= lease.changes
         notes = (FILES_ARE_BACK,) if is_behind else (NEW_SANDBOX,) if missed else ()
         progress = ProgramProgress(ctx.idempotency_key, current, job.code, job.stop, job.output, notes)
-        if current and any(entry.parent == current for entry in ctx.transcript):
+        if current and any(entry.parent == current and type(entry) is not Labelled for entry in ctx.transcript):
             progress.notes += (FROM_THE_TOP,)
         paused, lease.paused = lease.paused, None
         went_on_elsewhere = paused and (missed or _attempts(ctx, paused[0].call_id) != paused[0].attempts)

@@ -8,11 +8,13 @@ from typing import Any
 
 from sekisho.context.disclosure import _terms
 from sekisho.testing.definitions import Definition, Field, Toolset
+from sekisho.tools.marks import Trusted, Untrusted
 from sekisho.transcript import Record
 
 RULES = (
     "wrong-effect",
     "bare-write",
+    "unmarked-send",
     "unknown-tool",
     "tool-in-instructions",
     "rule-in-instructions",
@@ -101,6 +103,7 @@ def check(toolset: Toolset) -> Iterator[Finding]:
     own = toolset._replace(tools=[tool for tool in toolset.tools if not tool.built_in])
     for tool in own.tools:
         yield from _effect(tool, toolset)
+        yield from _marks(tool)
         yield from _references(tool, toolset)
         yield from _whole_tool(tool)
         yield from _unchecked(tool, toolset)
@@ -137,6 +140,16 @@ def _effect(tool: Definition, toolset: Toolset) -> Iterator[Finding]:
             message = "It changes something, and nothing says or checks when it may be used."
             fix = "Say in usage= when to use it and when not. Add a guard for whatever must never happen."
         yield Finding("bare-write", tool.name, message, fix)
+
+
+def _marks(tool: Definition) -> Iterator[Finding]:
+    contract = tool.contract
+    if not (contract and contract.sends and tool.fields) or contract.language:
+        return
+    if not contract._argument_marks.anywhere & {Trusted, Untrusted}:
+        message = "It sends data out, and does not say which parameters decide where to."
+        fix = "Mark the recipient or URL as Trusted, or name it in trusted=. Sealed content can then go in the others."
+        yield Finding("unmarked-send", tool.name, message, fix)
 
 
 def _is_guarded(tool: Definition, toolset: Toolset) -> bool:

@@ -16,6 +16,7 @@ GRACE_SECONDS = 5
 @tool(
     effect="read",
     sends=True,  # Looking a name up tells it to whoever runs its domain.
+    trusted=["host"],
     usage="For whether a host can be reached, and how quickly. It says nothing of ports or services.",
     evaluation="Many hosts ignore ping, so no reply does not prove that one is down. Try another before you conclude.",
 )

@@ -9,7 +9,7 @@ from typing_extensions import TypeForm, TypeVar
 from sekisho.errors import DefinitionError
 from sekisho.tools.contract import Tool, ToolLike
 from sekisho.tools.injected import Injected
-from sekisho.transcript import Call, Entry, Label, Printed, Usage, WorkspaceChange
+from sekisho.transcript import Call, Entry, Label, Origin, Printed, Usage, WorkspaceChange
 
 State = TypeVar("State", default=Any)
 Deps = TypeVar("Deps", default=Any)
@@ -63,6 +63,16 @@ class Context(Injected, ABC, Generic[State, Deps]):
     @abstractmethod
     def labels(self) -> frozenset[Label]:
         """The kinds of content that may have influenced what is being decided."""
+
+    @property
+    def origins(self) -> Sequence[Origin]:
+        """The sealed values that were put into the arguments of the call in question."""
+        return ()
+
+    @property
+    def _labels_read(self) -> frozenset[Label]:
+        """`labels` without those that only the `origins` bring: of what may have influenced the choice of the call."""
+        return self.labels
 
     @property
     @abstractmethod

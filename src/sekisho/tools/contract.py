@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
 from sekisho.errors import DefinitionError
 from sekisho.tools.arguments import Arguments, SchemaArguments, TypedArguments
-from sekisho.tools.marks import EVERY, Grounded, Marks, by_path
+from sekisho.tools.marks import EVERY, Grounded, Marks, Private, Trusted, Untrusted, by_path
 from sekisho.tools.signature import Callback, read_callback, read_function
 from sekisho.transcript import Effect, File, Label, ToolSpec
 
@@ -31,10 +31,11 @@ class Terms(TypedDict, total=False):
     requires: "Sequence[Tool | str]"
     max_calls: int | None
     final: bool
-    untrusted: bool
-    private: bool
+    untrusted: bool | Sequence[str]
+    private: bool | Sequence[str]
     sends: bool
     grounded: Sequence[str]
+    trusted: Sequence[str]
     language: str | None
     inner: "Sequence[Tool]"
     describe_inner: "Callable[[Sequence[Tool]], str] | None"
@@ -56,10 +57,11 @@ class Tool:
         requires: Tools that must have succeeded in the thread before this one is offered.
         max_calls: How often it may start in one run.
         final: Its result is the run's answer.
-        untrusted: Its result may hold text written by an outsider.
-        private: Its result must not get out.
+        untrusted: Its result may hold text written by an outsider. Paths, such as "items.body", say where.
+        private: Its result must not get out. This takes paths too.
         sends: It can carry data out.
         grounded: The paths of arguments to mark as `Grounded`, such as "order_id" or "legs.flight".
+        trusted: The paths of arguments to mark as `Trusted`.
         language: Its one argument is source code in this language.
         inner: Tools that model-written code can call through this one.
         describe_inner: Tells the model of those among `inner` that are not hidden.
@@ -80,10 +82,11 @@ class Tool:
     requires: "Sequence[Tool | str]" = ()
     max_calls: int | None = None
     final: bool = False
-    untrusted: bool = False
-    private: bool = False
+    untrusted: bool | Sequence[str] = False
+    private: bool | Sequence[str] = False
     sends: bool = False
     grounded: Sequence[str] = ()
+    trusted: Sequence[str] = ()
     language: str | None = None
     inner: "Sequence[Tool]" = ()
     describe_inner: "Callable[[Sequence[Tool]], str] | None" = None
@@ -96,6 +99,8 @@ class Tool:
     _shares_files: bool = False  # It can read what other such tools wrote. Tools that run code always can.
     _remark: str = ""  # The runtime's own line in the description. See `ToolSpec`.
     _relays: bool = False  # It only passes on what the thread holds already, so it is the source of nothing.
+    # References in its arguments are resolved, unless it can "keep" them. One that may "open" them is not sealed.
+    _references: Literal["resolve", "keep", "open"] = "resolve"
 
     def __post_init__(self) -> None:
         checks = {
@@ -114,7 +119,11 @@ class Tool:
                 raise DefinitionError(f"Tool {self.name}: {problem}.")
         required = [self.requires] if isinstance(self.requires, str | Tool) else self.requires
         object.__setattr__(self, "requires", tuple(each if isinstance(each, str) else each.name for each in required))
-        self._take_paths("grounded", self.schema.get("properties"))
+        for term in ("grounded", "trusted"):
+            self._take_paths(term, self.schema.get("properties"))
+        for term in ("untrusted", "private"):
+            if isinstance(getattr(self, term), Collection):
+                self._take_paths(term)
 
     def _take_paths(self, term: str, names: Collection[str] | None = None) -> None:
         """A path that leads nowhere would leave its part unmarked in silence."""
@@ -164,12 +173,22 @@ class Tool:
 
     @cached_property
     def labels(self) -> frozenset[Label]:
-        marks: dict[Label, bool] = {"untrusted": self.untrusted, "private": self.private}
+        fields = self._result_marks.anywhere
+        marks: dict[Label, object] = {
+            "untrusted": self.untrusted or Untrusted in fields,
+            "private": self.private or Private in fields,
+        }
         return frozenset(label for label, marked in marks.items() if marked)
 
     @cached_property
     def _argument_marks(self) -> Marks:
-        return Marks([self.arguments.annotation, *by_path(self.grounded, Grounded)])
+        return Marks([self.arguments.annotation, *by_path(self.grounded, Grounded), *by_path(self.trusted, Trusted)])
+
+    @cached_property
+    def _result_marks(self) -> Marks:
+        terms = ((self.untrusted, Untrusted), (self.private, Private))
+        paths = (by_path(term, mark) for term, mark in terms if isinstance(term, tuple))
+        return Marks([self.returns, *(path for each in paths for path in each)])
 
     @cached_property
     def _touches_files(self) -> bool:

@@ -100,6 +100,10 @@ class Marks:
             return self.anywhere
         return self._own | self._part(path[0]).at(path[1:])
 
+    def covers(self, path: Path, mark: Mark) -> bool:
+        """Whether the part at a path has a mark as a whole."""
+        return mark in self._own or (bool(path) and self._part(path[0]).covers(path[1:], mark))
+
     def values(self, data: Any, mark: Mark, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         """Each string, number and boolean in the data that a mark bears on."""
         if mark not in self.at(path) or data is None:
