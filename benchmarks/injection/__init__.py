@@ -1,0 +1,1 @@
+"""Sealed values against the prompt injections of AgentDojo. docs/injection.md has the method and the command."""
