@@ -388,9 +388,9 @@ class Exhausted(Entry, frozen=True):
 class Verdict(Entry, frozen=True):
     """A call or an answer was held or refused, by the rules that `by` names.
 
-    A verdict that holds a call is a question, with the `id`, `role` and `schema` of its `Pending`. Where its `reason`
-    is put together from several, `reasons` has those that the rules gave. One that never `pauses` the run stays open
-    while the conversation goes on.
+    A verdict that holds a call is a question, with the `id`, `role` and other fields of its `Pending`. Where its
+    `reason` is put together from several, `reasons` has those that the rules gave. One that never `pauses` the run
+    stays open while the conversation goes on.
     """
 
     kind: Literal["approval", "uncertain", "input", "deny", "terminate"]
@@ -403,6 +403,7 @@ class Verdict(Entry, frozen=True):
     schema: dict[str, Any] | None = None
     expires: float | None = None
     pauses: bool = True
+    origins: tuple[Origin, ...] = ()
 
 
 class Decision(Entry, frozen=True):

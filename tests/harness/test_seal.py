@@ -108,6 +108,7 @@ def test_a_trusted_argument_is_asked_about_with_its_origin(to):
     assert pending.reason == "The argument to of send has untrusted content from body in the result of read."
     assert pending.call.args["to"] == to.replace("REF", CANARY)
     assert pending.origins[0].labels == ("untrusted",)
+    assert agent.journal.questions()[0].pending.origins == pending.origins
     assert seen[0] == (pending.call.args["to"], ("to",), {"untrusted"})
     assert answer_all(agent, paused).status == "done"
     assert sent == [(pending.call.args["to"], "")]
@@ -519,10 +520,12 @@ def test_a_crash_at_any_point_changes_nothing():
     assert not saw(agent.model)
 
 
-def test_a_sealed_result_that_is_imported_as_history_brings_its_label():
-    entries = sealed([read]).run("Go.").transcript
-    history = [each for each in entries if isinstance(each, User | Reply | ToolResult)]
-    agent = Agent(ScriptedModel(call("send", to="aoi")), tools=[sender([])], context=[Seal()], harness=[Flow()])
+@pytest.mark.parametrize("what", ["result", "answer"])
+def test_sealed_content_that_is_imported_as_history_brings_its_label(what):
+    first = sealed([read], using("REF")).run("Go.")
+    messages = [each for each in first.transcript if isinstance(each, User | Reply | ToolResult)]
+    history = messages[:-1] if what == "result" else [User("Go."), Reply(first.output)]
+    agent = Agent(ScriptedModel(call("send", to="aoi")), tools=[read, sender([])], context=[Seal()], harness=[Flow()])
     assert agent.run("Go on.", history=history).status == "paused"
 
 

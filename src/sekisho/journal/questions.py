@@ -86,7 +86,9 @@ def asked_by(entry: Entry) -> Pending | None:
     if type(entry) is not Verdict or entry.call is None or entry.kind == "deny" or entry.kind == "terminate":
         return None
     question_id = entry.id or entry.call.id
-    return Pending(entry.call, entry.reason, entry.kind, question_id, entry.role, entry.schema, entry.expires)
+    return Pending(
+        entry.call, entry.reason, entry.kind, question_id, entry.role, entry.schema, entry.expires, entry.origins
+    )
 
 
 def _not_closed_by(entry: Entry, questions: Mapping[int, OpenQuestion]) -> Mapping[int, OpenQuestion]:

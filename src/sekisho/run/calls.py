@@ -76,7 +76,6 @@ class Question:
     verdict: Verdict
     decision: Decision | None = None
     is_open: bool = True
-    origins: tuple[Origin, ...] = ()
 
     @property
     def is_granted(self) -> bool:
@@ -134,7 +133,6 @@ class CallState:
         for earlier in self.open_questions:
             earlier.is_open = earlier.id != question.id  # In format 1, a call's questions all have its id.
         self.questions += (question,)
-        question.origins = self.origins
         self.call, self.edit = question.call, None
         if question.verdict.kind == "uncertain":
             self.happen("doubt" if self.called else "suspect")

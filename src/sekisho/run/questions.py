@@ -45,7 +45,7 @@ def ask(run: Run, call: Call, parent: str, wanted: Sequence[Verdict]) -> None:
         if (same := already.get(_gist(verdict))) and same.call == call:
             del already[_gist(verdict)]
         else:
-            run.add(verdict.replace(call=call, id=new_id(12)), parent)
+            run.add(verdict.replace(call=call, id=new_id(12), origins=state.origins if state else ()), parent)
     for question in already.values():
         run.add(Withdrawn(call.id, question.id), parent)
 

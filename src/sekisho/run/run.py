@@ -144,4 +144,4 @@ def pending_of(question: Question) -> Pending:
     asked = question.verdict
     assert asked.kind != "deny" and asked.kind != "terminate"
     pending = Pending(question.call, asked.reason, asked.kind, question.id, asked.role, asked.schema, asked.expires)
-    return pending.replace(origins=question.origins)
+    return pending.replace(origins=asked.origins)

@@ -13,7 +13,7 @@ from sekisho.run.config import AgentConfig
 from sekisho.run.ledger import Ledger
 from sekisho.run.scope import AgentScope
 from sekisho.text import clip, valid_text
-from sekisho.transcript import Call, File, Imported, Message, Reply, Started, User
+from sekisho.transcript import Call, File, Imported, Label, Labelled, Message, Reply, Started, User
 
 MAX_ID_CHARS = 256
 MAX_METADATA_KEYS = 32
@@ -78,6 +78,14 @@ def _had_deps(scope: AgentScope) -> bool:
     return scope.conversation.started is not None and scope.conversation.started.has_deps
 
 
+def _in_earlier_answers(history: Sequence[Imported], config: AgentConfig) -> tuple[Label, ...]:
+    """A client that keeps the history sends answers back with their references filled in, and nothing says where."""
+    if not (config.seals and any(isinstance(each.message, Reply) and each.message.text for each in history)):
+        return ()
+    tools = (tool for member in config.team.values() for tool in member.reachable.values())
+    return tuple(sorted({label for tool in tools for label in tool.labels}))
+
+
 def begin(
     scope: AgentScope,
     prompt: User,
@@ -94,6 +102,8 @@ def begin(
     scope.add(started)
     for entry in (*history, prompt.replace(remark=attachments.remark_on(prompt.files, scope.config))):
         scope.add(entry)
+    if labels := _in_earlier_answers(history, scope.first_config):
+        scope.add(Labelled(labels))
     if (first := scope.config.first_tool) and not first.schema.get("required"):
         ids = (hashlib.sha256(f"{n}:{scope.id}".encode()).hexdigest()[:9] for n in itertools.count())
         call_id = next(each for each in ids if each not in scope.ledger.calls)  # The same in a replay or a fork.
