@@ -1,7 +1,7 @@
 """A scenario's agent, put together from new objects for each process."""
 
 from sekisho import Agent, Budget
-from sekisho.context import ShowState
+from sekisho.context import Seal, ShowState
 from sekisho.harness import Flow
 from tests.simulator.arguments import FIRST, OUTPUTS, SECOND
 from tests.simulator.model import ScriptFollower
@@ -65,6 +65,8 @@ def _hooks(agent_name, process):
 
 def _policies(agent_name, process):
     policies = [policy_for(rule, process) for rule in process.scenario.rules_at(agent_name, "policy")]
+    if (process.scenario.plans[agent_name] if agent_name else process.scenario).seals:
+        policies.append(Seal())
     return [*policies, ShowState()] if process.scenario.shows_state else policies
 
 
@@ -97,6 +99,8 @@ def _leaf(plan, process):
         name=plan.name,
         effect=plan.kind,
         timeout=LEAF_TIMEOUT,
+        grounded=["key"],
+        trusted=["to"] if plan.trusts else [],
         evaluation=_evaluate if plan.evaluated else None,
         **{term: getattr(plan, term) for term in terms},
     )

@@ -13,6 +13,7 @@ TRANSFER = "transfer_to_"
 ANSWERED = "answered"  # The conversation of a run that an answer began.
 HISTORY = "history"  # The first message of an imported history, and the ref of its calls.
 SECRET = "SECRET-deps"
+GIVEN, INVENTED = "t1", "t9"  # The first prompt has the one, and no prompt the other.
 
 
 class Price(BaseModel):
@@ -36,7 +37,17 @@ class Receipt(BaseModel):
 OUTPUTS = {"text": None, "receipt": Receipt, "receipts": list[Receipt]}
 
 
-def arguments_for(step, plan):
+def arguments_for(step, plan, reference=""):
+    """Only a model has a `reference` to pass."""
+    args, passed = _own_arguments(step, plan), reference if step.passes else ""
+    if "task" in args:
+        return {"task": f"{step.ref} {passed}".strip()}
+    if plan and plan.is_leaf and step.key:
+        args["key"] = GIVEN if step.key == "given" else INVENTED
+    return args | {step.passes: f"<{passed}>"} if plan and plan.is_leaf and passed else args
+
+
+def _own_arguments(step, plan):
     match plan and plan.kind:
         case "agent":
             return {"task": step.ref}
@@ -55,7 +66,7 @@ def arguments_for(step, plan):
 
 
 def ref_of(args):
-    return args.get("ref") or args.get("task") or args["code"]
+    return args.get("ref") or (args.get("task") or args["code"]).split()[0]
 
 
 def amounts_of(args, scenario):

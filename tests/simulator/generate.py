@@ -65,7 +65,26 @@ RULES = {
 
 
 def generate(seed):
-    return Generator(seed).scenario()
+    return with_origins(Generator(seed).scenario())
+
+
+def with_origins(scenario):
+    """Add sealed values and keys. They have odds of their own, which leave the rest of a seed's scenario as it is."""
+    dice = random.Random(f"origins {scenario.seed}")
+    seals = any(plan.untrusted or plan.private for plan in scenario.tools) and dice.random() < 0.5
+    passes, keys = ["", "note", "to"] if seals else [""], ["", "given", "invented"] if dice.random() < 0.15 else [""]
+
+    def marked(plan):
+        return replace(plan, trusts=plan.is_leaf and dice.random() < 0.6, seals=dice.random() < 0.5) if seals else plan
+
+    def varied(script):
+        return tuple(tuple(map(varied_step, batch)) for batch in script)
+
+    def varied_step(step):
+        return replace(step, passes=dice.choice(passes), key=dice.choice(keys), script=varied(step.script))
+
+    turns = tuple(replace(turn, script=varied(turn.script)) for turn in scenario.turns)
+    return replace(scenario, seals=seals, tools=tuple(map(marked, scenario.tools)), turns=turns)
 
 
 class Generator:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 
 from sekisho import Call, Usage
@@ -48,12 +49,17 @@ class ScriptFollower(Model):
         # It repeats the canaries that it has seen, so they reach its later requests and whoever gets its answer.
         labels = labels_in(text)
         said = " ".join(["Noted.", *map(canary, sorted(labels))])
+        reference = "".join(re.findall(r"\[\[sealed:\w+\]\]", text)[-1:])
         steps, calls = self.next_steps(conversation, request.messages, replies), []
+        made = (call for message in request.messages if type(message) is Reply for call in _scripted(message))
+        earlier = {ref_of(call.args): call.args for call in made} if reference else {}  # A repeat keeps its reference.
         for step in steps:
             call_id = f"{step.ref}-{conversation.partition('.')[0]}r{len(replies)}"
             self.process.note_call(call_id, step, labels, by=conversation, reply_to=shown)
-            calls.append(Call(call_id, step.tool, arguments_for(step, self.scenario.plans.get(step.tool))))
+            args = earlier.get(step.ref) or arguments_for(step, self.scenario.plans.get(step.tool), reference)
+            calls.append(Call(call_id, step.tool, args))
         if not calls:
+            said = f"{said} {reference}".strip()
             was_sent_back = type(request.messages[-1]) is Feedback
             return Reply(self.answer(conversation, f"{said} Checked." if was_sent_back else said), usage=usage)
         if any(turn.ref == conversation and len(replies) in turn.hands_over for turn in self.scenario.turns):

@@ -96,6 +96,7 @@ class Started:
     tool: str
     amounts: tuple
     cents: int | None = None
+    texts: dict = field(default_factory=dict)  # Those of `note`, `to` and `key` that it was given.
 
 
 @event

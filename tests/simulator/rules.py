@@ -5,7 +5,7 @@ import contextlib
 
 from sekisho import Context, Harness
 from tests.simulator.arguments import CAP, amounts_of, conversation_of, ref_of
-from tests.simulator.record import Got, Judged, Prepared
+from tests.simulator.record import Got, Judged, Prepared, canary, labels_in
 
 EXPIRES_IN = 100_000  # Longer than anything else here takes.
 
@@ -32,6 +32,8 @@ async def apply(rule, process, args, ctx):
     fires = _measure(rule, amounts, ctx) > rule.over
     made = [call for call in calls if call.args]  # A price that a first tool moved could never be approved later.
     reason = f"[{rule.name} after {len(made)} calls]" if rule.action == "quote" else f"[{rule.name}]"
+    if quoted := labels_in(str(args)):  # So that a refusal or a question would give away what is sealed.
+        reason = " ".join([reason, *map(canary, sorted(quoted))])
     process.note(Judged(process.world.calls[ref], rule, amounts, VERDICTS[rule.action] if fires else "allow", reason))
     match fires and rule.action:
         case "ask" | "quote":
@@ -82,8 +84,8 @@ def guard_for(rule, process, plan):
     async def of_program(code, ctx: Context):
         await apply(rule, process, {"code": code}, ctx)
 
-    async def of_tool(ref, amounts, ctx: Context):
-        await apply(rule, process, {"ref": ref, "amounts": amounts}, ctx)
+    async def of_tool(ctx: Context, **args):
+        await apply(rule, process, args, ctx)
 
     guard = {"agent": of_agent, "program": of_program}.get(plan.kind, of_tool)
     guard.__name__ = guard.__qualname__ = rule.name

@@ -30,6 +30,7 @@ class ToolPlan:
     requires: tuple[str, ...] = ()
     timeout: float | None = None
     only_for: str = ""  # With hand-offs, the one agent that has it.
+    trusts: bool = False  # Its parameter `to` is `Trusted`. Every leaf's `key` is `Grounded`.
     # What its code does.
     recovers: bool = False
     empties_arguments: bool = False
@@ -37,6 +38,7 @@ class ToolPlan:
     reads_state: bool = False
     # For a sub-agent.
     private_state: bool = False
+    seals: bool = False
     max_steps: int | None = None
 
     @property
@@ -77,6 +79,8 @@ class Step:
     answer: str = "approve"  # What a person says if asked: also "reject" or "edit".
     retries: int = 0  # How often a model repeats it while it fails.
     optional: bool = False  # Code goes on if it fails.
+    passes: str = ""  # The parameter in which a model passes the latest reference that it has seen.
+    key: str = ""  # It passes a key that was "given" in a prompt, or one that is "invented".
     undo: "Step | None" = None
     script: "Script" = ()  # What a tool that is no leaf does for this call.
 
@@ -123,6 +127,7 @@ class Scenario:
     save_seconds: float = 0.0
     history: bool = False
     first_tool: bool = False
+    seals: bool = False
     # The rest applies only to the disturbed run.
     faults: tuple[Fault, ...] = ()
     reactions: tuple[str, ...] = ()  # To each pause in turn. See `reactions.py`.

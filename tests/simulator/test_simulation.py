@@ -19,6 +19,7 @@ from sekisho.loop import loop
 from sekisho.run import lifecycle, questions
 from sekisho.run.calls import TRANSITIONS
 from sekisho.run.ledger import Ledger
+from sekisho.transcript import Sealing
 from tests.simulator import agent
 from tests.simulator.driver import Driver
 from tests.simulator.generate import generate
@@ -120,6 +121,32 @@ def test_a_seed_gives_the_same_story_in_another_interpreter():
 def test_the_oracle_notices_a_missing_flow(monkeypatch):
     monkeypatch.setattr(agent, "Flow", lambda **_: agent.Verifier())
     assert kinds(replace(TRIP, flow="deny")) == {"flow"}
+
+
+FORWARD = replace(
+    TRIP,
+    tools=(TRIP.tools[0], ToolPlan("pay", "write", trusts=True)),
+    turns=(
+        Turn("t1", ((Step("t1.1", "mail"),), (Step("t1.2", "pay", passes="to"), Step("t1.3", "pay", key="invented")))),
+    ),
+    flow="deny",
+    seals=True,
+)
+
+
+@pytest.mark.parametrize(
+    ("place", "stand_in", "kind"),
+    [
+        ("sekisho.run.sealing._whole", lambda state, result: Sealing(result.text), "sealed content shown"),
+        ("sekisho.harness.flow._must_be_trusted", lambda *_: False, "sealed argument unasked"),
+        ("sekisho.run.references.Resolver.text", lambda _, text, *path: text, "reference unresolved"),
+        ("sekisho.gate.judge.ungrounded", lambda _: None, "invented key used"),
+    ],
+)
+def test_the_oracle_notices_a_lost_origin(monkeypatch, place, stand_in, kind):
+    assert not kinds(FORWARD)
+    monkeypatch.setattr(place, stand_in)
+    assert kind in kinds(FORWARD)
 
 
 def test_the_oracle_notices_a_missing_budget(monkeypatch):

@@ -52,11 +52,12 @@ class ToolCode:
     def __init__(self, plan, process):
         self.plan, self.process, self.world = plan, process, process.world
 
-    async def begin(self, ref, amounts, ctx, price=None):
+    async def begin(self, ref, amounts, ctx, price=None, **texts):
         self.process.check_context(ctx)
         for rule in self.world.scenario.rules_at(self.plan.name, "body"):
-            await rules.apply(rule, self.process, {"ref": ref, "amounts": amounts}, ctx)
-        self.process.note(Started(self.world.calls[ref], self.plan.name, tuple(amounts), price and price.cents))
+            await rules.apply(rule, self.process, {"ref": ref, "amounts": amounts, **texts}, ctx)
+        texts = {name: text for name, text in texts.items() if text}
+        self.process.note(Started(self.world.calls[ref], self.plan.name, tuple(amounts), price and price.cents, texts))
 
 
 class Greeter:
@@ -71,14 +72,32 @@ class Greeter:
 
 class Leaf(ToolCode):
     @tool
-    async def plain(self, ref: str, amounts: list[int], ctx: Context, price: Price | None = None) -> Any:
+    async def plain(
+        self,
+        ref: str,
+        amounts: list[int],
+        ctx: Context,
+        price: Price | None = None,
+        note: str = "",
+        to: str = "",
+        key: str = "",
+    ) -> Any:
         """Read or write."""
-        return await self.run(ref, amounts, ctx, price)
+        return await self.run(ref, amounts, ctx, price, note=note, to=to, key=key)
 
     @tool
-    async def with_receipt(self, ref: str, amounts: list[int], ctx: Context, price: Price | None = None) -> Receipt:
+    async def with_receipt(
+        self,
+        ref: str,
+        amounts: list[int],
+        ctx: Context,
+        price: Price | None = None,
+        note: str = "",
+        to: str = "",
+        key: str = "",
+    ) -> Receipt:
         """Write, and give a receipt."""
-        return Receipt(text=str(await self.run(ref, amounts, ctx, price)))
+        return Receipt(text=str(await self.run(ref, amounts, ctx, price, note=note, to=to, key=key)))
 
     async def recover(self, ref, ctx: Context):
         if ctx.idempotency_key not in self.world.keys:
@@ -90,16 +109,16 @@ class Leaf(ToolCode):
     def canaries(self):
         return " ".join(canary(label) for label in ("untrusted", "private") if getattr(self.plan, label))
 
-    async def run(self, ref, amounts, ctx, price):
+    async def run(self, ref, amounts, ctx, price, **texts):
         step, call = self.world.scenario.steps[ref], self.world.calls[ref]
-        await self.begin(ref, amounts, ctx, price)
+        await self.begin(ref, amounts, ctx, price, **texts)
         try:
             await self.process.spend(step.seconds / 2)
             fate = self.write(step, amounts, ctx) if self.plan.kind == "write" else step.fate
             if self.plan.empties_arguments:
                 amounts.clear()
             await self.process.spend(3600 if fate.startswith("hangs") else step.seconds / 2)
-            return self.conclude(ref, fate, ctx)
+            return self.conclude(ref, fate, ctx, _canaries(str(texts)))
         finally:
             self.process.note(Ended(call, self.plan.name))
 
@@ -116,9 +135,9 @@ class Leaf(ToolCode):
             world.keys.add(ctx.idempotency_key)
         return fate
 
-    def conclude(self, ref, fate, ctx):
-        """Give out the tool's canaries by the route that the fate chooses, and through the state."""
-        canaries = self.canaries
+    def conclude(self, ref, fate, ctx, echo):
+        """Give out the tool's canaries, and those in its arguments, by the fate's route and through the state."""
+        canaries = f"{self.canaries} {echo}".strip()
         recalled = ctx.state.get("note", "") if self.plan.reads_state else ""
         if self.plan.writes_state:
             ctx.state["count"] = ctx.state.get("count", 0) + 1

@@ -12,7 +12,7 @@ from sekisho.run.ledger import Ledger
 from sekisho.text import clip
 from sekisho.tools.data import to_data
 from sekisho.tools.marks import Grounded, Path
-from sekisho.transcript import Call, Decision, Entry, Imported, Reply, Started, ToolResult, User
+from sekisho.transcript import Decision, Entry, Imported, Reply, Started, ToolResult, User
 
 MAX_NAMED = 5
 
@@ -47,25 +47,25 @@ def _has_source(ledger: Ledger, spellings: set[str]) -> bool:
             continue
         if not isinstance(message, ToolResult):
             return True
-        if (call := _call_behind(ledger, message, position)) is None:
+        if (asked := _arguments_behind(ledger, message, position)) is None:
             continue
         # A result that only repeats what it was asked shows nothing, unless it is a record that has the value.
-        is_echo = _mentions([_normal(each) for each in _scalars(call.args)], spellings)
+        is_echo = _mentions([_normal(each) for each in _scalars(asked)], spellings)
         is_record = message.status == "ok" and isinstance(_data(message), dict | list)
         if not is_echo or (is_record and not spellings.isdisjoint(texts)):
             return True
     return False
 
 
-def _call_behind(ledger: Ledger, result: ToolResult, position: int) -> Call | None:
-    """None where the result is not a tool's own word, but a model's or the runtime's."""
+def _arguments_behind(ledger: Ledger, result: ToolResult, position: int) -> list[dict[str, Any]] | None:
+    """Those of its call and that call's steps. None where the result is a model's word, or the runtime's."""
     if (state := ledger.calls.get(result.call_id)) is None:
         earlier = (getattr(ledger.entries[each], "message", None) for each in reversed(range(position)))
         calls = (call for message in earlier if isinstance(message, Reply) for call in message.calls)
-        return next((call for call in calls if call.id == result.call_id), None)
+        return next(([call.args] for call in calls if call.id == result.call_id), None)
     side = ledger.conversations.get(result.call_id)
     is_hearsay = bool(side and side.started) or (state.called is not None and state.called.relays)
-    return None if is_hearsay or result.cause else state.call
+    return None if is_hearsay or result.cause else [each.call.args for each in (state, *state.descendants())]
 
 
 def _texts(entry: Entry) -> list[str]:

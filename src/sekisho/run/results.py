@@ -1,5 +1,6 @@
 """Guarantee 5: a call gets exactly one result, and every result is added here."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -38,7 +39,7 @@ def add_result(run: Run, result: ToolResult, parent: str, tool: Tool | None = No
         if sealing and sealing.values and tool and callable(tool.evaluation):  # The function was shown it all.
             result = result.replace(evaluation="")
         if state.from_model and (state.children or state.questions):
-            result = result.replace(remark="\n".join(_remarks(state, result, _namer(run, state, result))))
+            result = result.replace(remark="\n".join(_remarks(state, result, functools.partial(_named, run, result))))
     run.add(result, parent)
 
 
@@ -70,16 +71,10 @@ def confirmed_result(state: CallState) -> ToolResult:
     return result if value is None else render(value, object, result.replace(cause=""), MAX_CONFIRMED_CHARS)
 
 
-def _namer(run: Run, ended: CallState, result: ToolResult) -> Callable[[CallState], str]:
-    """How a remark names a call: with its arguments, unless those may hold what is sealed from the model."""
-    labels = run.ledger.labels
-    known = labels.reaching(ended.parent).union((result.sealing or result).labels)
-
-    def named(state: CallState) -> str:
-        is_hidden = (result.sealing or run.ledger.sealed) and labels.in_arguments(state.call.id) - known
-        return f"{state.call.name} {'(its arguments hold sealed content)' if is_hidden else _as_text(state.call.args)}"
-
-    return named
+def _named(run: Run, result: ToolResult, state: CallState) -> str:
+    """A call with its arguments, unless those may hold what is sealed from the model that gets this result."""
+    is_hidden = (result.sealing or run.ledger.sealed) and run.ledger.labels.in_arguments(state.call.id)
+    return f"{state.call.name} {'(its arguments hold sealed content)' if is_hidden else _as_text(state.call.args)}"
 
 
 def _remarks(state: CallState, result: ToolResult, named: Callable[[CallState], str]) -> Iterator[str]:

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from tests.simulator.oracle import budgets, equivalence, gate, hidden, service, told, writes
+from tests.simulator.oracle import budgets, equivalence, gate, hidden, origins, service, told, writes
 from tests.simulator.record import Broke
 
-CHECKS = [*gate.CHECKS, *hidden.CHECKS, *writes.CHECKS, *told.CHECKS, *budgets.CHECKS, *service.CHECKS]
+CHECKS = [*gate.CHECKS, *hidden.CHECKS, *writes.CHECKS, *told.CHECKS, *budgets.CHECKS, *service.CHECKS, *origins.CHECKS]
 
 
 class Violation(NamedTuple):

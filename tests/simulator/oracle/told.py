@@ -61,7 +61,10 @@ def writes_are_reported_truly(record):
                 yield "write invented", f"{call.id} never took effect, and the model was told: {result.text}"
         elif result.status not in ("ok", "withheld"):
             for write in (each for each in landed if any(above.id == call.id for above in each.call.lineage())):
-                if write.tool not in result.text or f'"{write.call.ref}"' not in result.text:
+                is_named = (
+                    f'"{write.call.ref}"' in result.text or f"{write.tool} (its arguments hold sealed" in result.text
+                )
+                if write.tool not in result.text or not is_named:
                     yield "inner write untold", f"{write.call.id} took effect, and {call.id} says: {result.text}"
         if plan and plan.final and result_mark(call.ref) in result.text and shown.conversation == call.conversation:
             yield "final result ignored", f"{call.id} gave the answer, and the run went on."
@@ -97,7 +100,8 @@ def answers_are_passed_on(record):
         was_rejected = call.origin in latest and latest[call.origin].answer == "reject" and not record.all(Injected)
         if was_rejected and result.status == "denied" and REJECTION not in result.text and not record.parallel:
             yield "rejection unexplained", f"{call.id} was rejected with a reason, and says: {result.text}"
-        if call.id in edited and result.status == "ok" and str(EDITED) not in text_of(shown.request):
+        is_told = str(EDITED) in text_of(shown.request) or re.search("A person changed.*sealed content", result.text)
+        if call.id in edited and result.status == "ok" and not is_told:
             yield "edit untold", f"{call.id} ran with edited arguments, and says: {result.text}"
 
 
