@@ -24,14 +24,16 @@ def answer(process, pending):
     elif pending.kind == "input":
         said = "reject" if step.answer == "reject" else "value"
     else:
-        said = _on_approval(step, amounts, pending.role)
+        has_manager = any(rule.role == "manager" for rule in world.scenario.rules if rule.tool == pending.call.name)
+        said = _on_approval(step, amounts, pending.role, editor="manager" if has_manager else "")
     call = world.waiting.get(pending.call.id) or world.calls[ref]
     process.note(Answered(call, pending.call.name, said, amounts, pending.role, pending.reason))
     return Answer(value_for(ref, pending.reason), by=PERSON) if said == "value" else ANSWERS[said]
 
 
-def _on_approval(step, amounts, role):
-    can_edit = amounts == step.amounts  # Else a hook that lowers the edit would have it made for ever.
+def _on_approval(step, amounts, role, editor):
+    """Two roles cannot edit a call at once. And if a hook lowers an edit, it must not be made for ever."""
+    can_edit = role == editor and amounts == step.amounts
     if role == "customer" or (step.answer == "edit" and not can_edit):
         return "approve"
     return step.answer
