@@ -84,7 +84,7 @@ class ProgressPrinter:
                 return clip(
                     f"Imported {type(message).__name__}: {message.text}", None if self._whole else MAX_INLINE_CHARS
                 )
-            case t.Labelled() if self._reads_back:
+            case t.Labelled() if self._reads_back and entry.labels:
                 return f"Read {' and '.join(entry.labels)} content."
             case t.Prepared() if entry.disabled and self._whole:
                 return f"Hidden for this step: {', '.join(entry.disabled)}."

@@ -12,7 +12,7 @@ def event_of(entry: t.Entry, content: bool) -> tuple[str, Attributes] | None:
             return "sekisho.decision", _decision(entry, content)
         case t.Withdrawn():
             return "sekisho.withdrawn", {"gen_ai.tool.call.id": entry.call_id, "sekisho.question": entry.question}
-        case t.Labelled():
+        case t.Labelled() if entry.labels:
             return "sekisho.labelled", {"sekisho.labels": entry.labels}
         case t.Reply() if entry.repeats:
             return "sekisho.repeat", {

@@ -102,6 +102,8 @@ def _event(entry: t.Entry) -> tuple[Any, ...]:
             return "event", "State", "\n".join(changes), "", entry.by and h("p.quiet", f"Changed by {entry.by}")
         case t.Disabled():
             return "event", "Disabled", entry.name, ""
+        case t.Labelled() if entry.origins:
+            return "event", "Given sealed values", "; ".join(origin.source for origin in entry.origins), ""
         case t.Labelled():
             return "event", "Read", f"{' and '.join(entry.labels)} content", ""
         case t.Revised() | t.Summary():
