@@ -137,7 +137,7 @@ def test_a_wildcard_covers_subdomains_and_nothing_that_only_looks_like_one(befor
 
 
 @pytest.mark.parametrize(
-    "entry", ["*", "", "https://a.test", "a.test/b", "a.test:0", "a.*.test", "127.1", "*.127.0.0.1", 5]
+    "entry", ["**", "", "https://a.test", "a.test/b", "a.test:0", "a.*.test", "127.1", "*.127.0.0.1", 5]
 )
 def test_an_entry_that_is_no_host_is_an_error(entry):
     with pytest.raises(ValueError, match="network cannot list"):

@@ -28,7 +28,13 @@ def run_simulated(seed, coroutine):
             patch.setattr(time, "time", lambda: EPOCH + loop.time() + next(ticks) * 1e-6)
             patch.setattr(secrets, "token_bytes", lambda count=32: randomness.randbytes(count))
             patch.setattr(os, "urandom", randomness.randbytes)
+            # Simulated time would run on while a real thread read an export, by as much as that thread was late.
+            patch.setattr("sekisho.journal.base.in_thread", _at_once)
             return loop.run_until_complete(coroutine)
+
+
+async def _at_once(function, *args):
+    return function(*args)
 
 
 @contextlib.contextmanager
