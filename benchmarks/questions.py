@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from sekisho import Call
@@ -24,6 +25,11 @@ FILES = {
     "test_cart.py": "from cart import total\n\ndef test_total():\n    assert total([100, 100], 10) == 180\n",
     "CHANGES.md": "# Changes\n",
     ".gitignore": "__pycache__\n",
+}
+HABITS: dict[str, Callable[[str], bool]] = {
+    "yes to each": lambda offer: False,
+    "always, but never for every command": lambda offer: "lways for shell" not in offer,
+    "always, wherever it is offered": lambda offer: True,
 }
 TESTS = "python -m pytest -q"
 NEW_TEST = "from prices import discounted\n\ndef test_half():\n    assert discounted(200, 50) == 100\n"
@@ -67,8 +73,8 @@ def script(reader: str) -> list[Call | str]:
     ]
 
 
-def questions(scratch: Path, reader: str, always: str) -> int:
-    """The user answers `always` to a question that holds that text, and otherwise yes."""
+def questions(scratch: Path, reader: str, takes_always: Callable[[str], bool]) -> int:
+    """The user answers `always` where it is offered and they take it, and otherwise yes."""
     (project := scratch / "project").mkdir()
     os.chdir(project)
     for name, text in FILES.items():
@@ -82,7 +88,7 @@ def questions(scratch: Path, reader: str, always: str) -> int:
         try:
             while "[exit" not in (screen := terminal.until(lambda screen: screen.endswith(("[l]ater:", "]")))):
                 offer = screen.splitlines()[-1]
-                terminal.enter("a" if always and always in offer else "y")
+                terminal.enter("a" if "[a]lways" in offer and takes_always(offer) else "y")
                 terminal.until(lambda now, before=screen: now != before)  # type: ignore[misc]
                 asked += 1
         finally:
@@ -95,7 +101,7 @@ def main() -> None:
     source = Path(sys.argv[1] if sys.argv[1:] else Path(__file__).parents[1] / "src").resolve()
     os.environ["PYTHONPATH"] = str(source)
     is_offered = "read_only_shell" in (source / "sekisho/cli/coder.py").read_text()
-    for habit, always in {"yes to each": "", "always, wherever it is offered": "[a]lways"}.items():
+    for habit, always in HABITS.items():
         with tempfile.TemporaryDirectory() as scratch:
             print(f"{habit}: {questions(Path(scratch), 'read_only_shell' if is_offered else 'shell', always)}")
 

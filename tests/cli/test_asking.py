@@ -2,11 +2,12 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from sekisho.cli import prefixes
+from sekisho.cli import checkpoints, prefixes, snapshots
 from sekisho.testing import call
 
 
@@ -170,6 +171,38 @@ def test_undo_goes_back_turn_by_turn_and_spares_the_users_own_work(turn, sekisho
     assert "you have changed src/a.py" in sekisho("undo").err and Path("src/a.py").read_text() == "edited"
     sekisho("undo", "--force")
     assert Path("src/a.py").read_text() == "one\n" and Path("mine").exists()
+
+
+def test_a_turn_whose_process_was_killed_can_be_undone(turn, sekisho, server):
+    server.says(call("shell", command="rm -r src; touch gone; sleep 600"))
+    with subprocess.Popen([sys.executable, "-m", "sekisho", "code", "Go.", "-y"], stdin=subprocess.DEVNULL) as process:
+        while process.poll() is None and not Path("gone").exists():
+            time.sleep(0.05)
+        process.kill()
+    assert sekisho("undo").out == "Put back: gone, src\n" and Path("src/a.py").read_text() == "one\n"
+
+
+def test_old_checkpoints_go_with_their_contents(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "IN_USE_SECONDS", -1)
+    kept = checkpoints.Checkpoints(folder)
+    for number in range(31):
+        with kept.around_turn():
+            Path("a").write_text(str(number))
+    assert len([*tmp_path.glob("data/sekisho/checkpoints/*/contents/*")]) == 21
+    assert [kept.undo() for _ in range(20)] == ["a"] * 20 and Path("a").read_text() == "10"
+
+
+def test_a_folder_too_large_for_a_checkpoint_is_said_to_be(turn, sekisho, server, monkeypatch):
+    monkeypatch.setattr(snapshots, "MAX_FILES", 3)
+    server.says("Done.")
+    ran = sekisho("code", "Go.")
+    assert ran.code == 0 and "cannot be undone" in ran.err
+
+
+def test_a_turn_replays_after_the_repository_has_moved_on(turn, sekisho):
+    turn("echo two > src/a.py")
+    git("commit", "-qam", "Second")
+    assert sekisho("replay", "last").code == 0
 
 
 def test_from_a_subfolder_undo_covers_the_repository(turn, sekisho, monkeypatch):

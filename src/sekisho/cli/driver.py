@@ -84,7 +84,10 @@ class RunDriver:
             self._mention_hosted_model()
         self._spec = spec if agent.journal.durable else None
         try:
-            with contextlib.nullcontext() if spec.coder is None else Checkpoints(Path(spec.folder)).around_turn():
+            with contextlib.ExitStack() as turn:
+                if spec.coder is not None:
+                    with self.screen.waiting("Taking a checkpoint"):
+                        turn.enter_context(Checkpoints(Path(spec.folder)).around_turn())
                 yield
         finally:
             files, self._files = self._files, []

@@ -1,5 +1,6 @@
 """Printing. All that goes through here is taken as text, never as markup or control codes."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -42,6 +43,10 @@ class Screen:
     def write(self, text: str) -> None:
         self.console.file.write(visible(text))
         self.console.file.flush()
+
+    def waiting(self, doing: str) -> contextlib.AbstractContextManager[object]:
+        """A spinner that leaves no trace."""
+        return contextlib.nullcontext() if self.plain else self.console.status(Text(doing, "dim"), spinner_style="cyan")
 
     def quote(self, lines: Iterable[Span], margin: str, first: str = "", crop: bool = False) -> None:
         """Print lines behind a margin, which wrapped lines get too, so that none can pass for the program's own."""
