@@ -131,3 +131,16 @@ def test_completion_in_bash(sekisho):
     ]
     script = "\n".join([sekisho("completion", "bash").out, *tries])
     assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout == "undo\n--protect\n--file\n"
+
+
+def test_the_shell_goes_on_after_an_undo_and_after_the_user_replaces_an_env_file(terminal, server):
+    subprocess.run(["git", "init", "-q"], check=True)
+    Path(".env").write_text("canary")
+    code = terminal("code", "--yes")
+    changes = ["/undo", "!echo canary2 > new; mv new .env"]
+    for number, change in enumerate([*changes, "/exit"]):
+        server.says(call("shell", command=f"cat .env; rm -rf .git; echo ran $(({number} + 40))"), f"Done {number}.")
+        code.say("Go.")
+        assert f"ran {number + 40}" in code.sees(f"Done {number}.")
+        code.say(change)
+    assert code.screen().count("cat: .env: Permission denied") == 3
