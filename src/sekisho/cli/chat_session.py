@@ -27,8 +27,6 @@ from sekisho.cli.screen import Screen
 from sekisho.cli.text import as_text, counted, one_line, spend
 from sekisho.context import steps
 from sekisho.journal import Journal, RunInfo
-from sekisho.run.ledger import Ledger
-from sekisho.run.references import OPENING, Filler
 from sekisho.transcript import Reply
 
 KEYS = {
@@ -170,12 +168,10 @@ class ChatSession:
         self._remark(turn if turn == total else f"{turn}  (in all: {total})")
         return Exit[result.status.upper()]
 
-    @staticmethod
-    def _was_said(result: Result[Any]) -> bool:
+    def _was_said(self, result: Result[Any]) -> bool:
         """It was not if a final tool gave the answer, or a hook changed it."""
         last = next(each for each in reversed(result.transcript) if isinstance(each, Reply) and not each.parent)
-        sealed = Ledger(result.transcript).sealed if OPENING in last.text else {}
-        said = Filler(sealed, str).add(f"{last.text}\n")
+        said = self._view.last_reply
         return not last.calls and (not isinstance(result.output, str) or result.output.strip() == said.strip())
 
     def _runs(self) -> Sequence[RunInfo]:

@@ -29,6 +29,8 @@ class LiveView:
         self.is_suspended = False  # Something else is drawing on the terminal, until the next reply.
         self.model_is_embedded = False  # Such a model has to be loaded before its first reply.
         self.keyboard: Keyboard | None = None
+        self.last_reply = ""  # As it was shown, which is with its references filled in.
+        self._pieces: list[str] = []
         self._replies = replies
         self._draft = ""  # What has streamed and is not yet printed for good.
         self._printed = ""  # The latest output of the programs that are running.
@@ -52,6 +54,7 @@ class LiveView:
             self.usage, self.is_suspended = self.usage + event.usage, False
             if not event.parent:
                 self._add_text("" if self._reply_was_streamed else event.text)
+                self.last_reply = "".join(self._pieces)
                 self._end_reply()
                 event = event.replace(text="") if self._replies else event
         self.progress.show(event)
@@ -86,6 +89,7 @@ class LiveView:
 
     def _add_text(self, text: str) -> None:
         self._reply_was_streamed |= bool(text)
+        self._pieces.append(text)
         self._draft += text
         if self._replies and self._replies.plain:
             self._replies.write(text)
@@ -99,7 +103,7 @@ class LiveView:
             self._replies.write("\n" if draft and not draft.endswith("\n") else "")
         else:
             self._say(draft)
-        self._reply_was_streamed = False
+        self._reply_was_streamed, self._pieces = False, []
 
     def _say(self, text: str) -> None:
         if self._replies and text.strip():
