@@ -51,6 +51,11 @@ def exposure(tools, *script, harness=(), **options):
 SEEN_AND_HELD, UNSEEN_AND_FREE = (True, True), (False, False)
 
 
+def test_a_flow_with_a_role_asks_that_role():
+    result = agent_with([inbox, payer([])], call("inbox"), PAY, harness=[Flow(role="security")]).run("Go.")
+    assert [(each.call.name, each.role) for each in result.pending] == [("pay", "security")]
+
+
 @every_route
 @pytest.mark.parametrize("then", ["", "raise", "deny"])
 def test_results_errors_and_refusals(route, then):
