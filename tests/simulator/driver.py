@@ -207,7 +207,10 @@ class Driver:
             raise Broken("stuck", "A run waits for something that never comes.")
         while self.process.stoppers:
             await self.process.stoppers.pop()
+        outcomes = [
+            asyncio.CancelledError() if each.cancelled() else each.exception() or each.result() for each in tasks
+        ]
         if not self.process.alive:
             self.world.note(Interrupted("crash"))
             raise Stopped
-        return [asyncio.CancelledError() if task.cancelled() else task.exception() or task.result() for task in tasks]
+        return outcomes
