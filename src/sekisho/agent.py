@@ -202,16 +202,20 @@ class Agent(Generic[Out, State]):
         return await self._run(NewRun(prompt, state, thread, run_id, output, files, deps, metadata, history))
 
     @overload
-    def stream(self, prompt: str, *, output: None = None, **options: Unpack[RunOptions]) -> Events[Out, State]: ...
-    @overload
-    def stream(self, prompt: str, *, output: TypeForm[T], **options: Unpack[RunOptions]) -> Events[T, State]: ...
+    def stream(
+        self, prompt: str, *, printed: bool = False, output: None = None, **options: Unpack[RunOptions]
+    ) -> Events[Out, State]: ...
     @overload
     def stream(
-        self, prompt: str, *, partial: bool, output: None = None, **options: Unpack[RunOptions]
+        self, prompt: str, *, printed: bool = False, output: TypeForm[T], **options: Unpack[RunOptions]
+    ) -> Events[T, State]: ...
+    @overload
+    def stream(
+        self, prompt: str, *, partial: bool, printed: bool = False, output: None = None, **options: Unpack[RunOptions]
     ) -> Drafts[Out, State]: ...
     @overload
     def stream(
-        self, prompt: str, *, partial: bool, output: TypeForm[T], **options: Unpack[RunOptions]
+        self, prompt: str, *, partial: bool, printed: bool = False, output: TypeForm[T], **options: Unpack[RunOptions]
     ) -> Drafts[T, State]: ...
     def stream(
         self,
@@ -226,14 +230,15 @@ class Agent(Generic[Out, State]):
         metadata: Mapping[str, str] | None = None,
         history: Sequence[Message] | None = None,
         partial: bool = False,
+        printed: bool = False,
     ) -> Drafts[Any, State]:
         """Run, yielding each entry and each `Delta` of text, and last the `Result`. Closing it cancels the run.
 
-        What a sandbox prints comes as `Printed`.
-        With `partial`, a typed answer is also yielded as a `Partial` while it is being written.
+        With `partial`, a typed answer is also yielded as a `Partial` while it is being written. With `printed`, what a
+        sandbox prints is yielded as `Printed`, before any hook has seen it.
         """
         new = NewRun(prompt, state, thread, run_id, output, files, deps, metadata, history)
-        return _events(functools.partial(self._lifecycle.start, new), partial)
+        return _events(functools.partial(self._lifecycle.start, new), partial, printed)
 
     @overload
     def resume(
@@ -268,9 +273,16 @@ class Agent(Generic[Out, State]):
         return await self._resume(run_id, decisions, output, deps)
 
     def stream_resume(
-        self, run_id: str, decisions: Answers | None = None, *, output: Any = None, deps: Any = None
+        self,
+        run_id: str,
+        decisions: Answers | None = None,
+        *,
+        output: Any = None,
+        deps: Any = None,
+        printed: bool = False,
     ) -> Events[Out, State]:
-        return _events(functools.partial(self._lifecycle.resume, run_id, decisions, output, deps), partial=False)
+        opener = functools.partial(self._lifecycle.resume, run_id, decisions, output, deps)
+        return _events(opener, partial=False, printed=printed)
 
     async def start(self, prompt: str, *, output: Any = None, **options: Unpack[RunOptions]) -> str:
         """Begin a run that goes on whether or not anyone listens, and give its id. The arguments are those of `run`.
@@ -398,8 +410,12 @@ class Agent(Generic[Out, State]):
             return await run_to_result(scope)
 
 
-def _events(opener: background.Opener, partial: bool) -> AsyncIterator[Any]:
-    async def work(report: Callable[[Entry | Delta | Printed | Partial], None]) -> Result[Any, Any]:
+def _events(opener: background.Opener, partial: bool, printed: bool) -> AsyncIterator[Any]:
+    async def work(emit: Callable[[object], None]) -> Result[Any, Any]:
+        def report(event: Entry | Delta | Printed | Partial) -> None:
+            if printed or not isinstance(event, Printed):
+                emit(event)
+
         async with opener(report) as scope:
             if partial:
                 scope.run.listener = PartialReader(scope.output, report)

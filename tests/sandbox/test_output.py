@@ -92,9 +92,8 @@ async def test_a_listener_that_raises_stops_the_program(workspace):
 
 async def test_a_stream_has_it_between_the_call_and_its_result_and_apart_from_the_answer(workspace):
     engine, events = local("python", workspace=workspace), []
-    async for event in Agent(ScriptedModel(call("python", code=WAITS["python"]), "Done."), tools=[engine]).stream(
-        "Go."
-    ):
+    agent = Agent(ScriptedModel(call("python", code=WAITS["python"]), "Done."), tools=[engine])
+    async for event in agent.stream("Go.", printed=True):
         events.append(event)
         if isinstance(event, Printed):
             (workspace / "seen").touch()
@@ -105,6 +104,14 @@ async def test_a_stream_has_it_between_the_call_and_its_result_and_apart_from_th
     assert "".join(each.text for each in events if isinstance(each, Delta)) == "Done."
 
 
+async def test_a_stream_that_does_not_ask_has_none_of_it():
+    engine = local("python")
+    agent = Agent(ScriptedModel(call("python", code="print(6 * 7)"), "Done."), tools=[engine])
+    events = [event async for event in agent.stream("Go.")]
+    engine.close()
+    assert [each.content for each in events if isinstance(each, ToolResult)] == ["42"] and not joined(events)
+
+
 async def test_after_a_pause_it_goes_to_the_new_stream_and_nothing_comes_twice():
     @tool
     def pay(ctx: Context) -> None:
@@ -113,8 +120,9 @@ async def test_after_a_pause_it_goes_to_the_new_stream_and_nothing_comes_twice()
 
     engine = local("python", tools=[pay])
     agent = Agent(ScriptedModel(call("python", code="print('before'); pay(); print('after')"), "Done."), tools=[engine])
-    *first, paused = [event async for event in agent.stream("Go.")]
-    second = [event async for event in agent.stream_resume(paused.run_id, {paused.pending[0].id: Approve()})]
+    *first, paused = [event async for event in agent.stream("Go.", printed=True)]
+    answers = {paused.pending[0].id: Approve()}
+    second = [event async for event in agent.stream_resume(paused.run_id, answers, printed=True)]
     engine.close()
     assert (joined(first), joined(second)) == ("before\n", "after\n")
 

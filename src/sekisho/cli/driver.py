@@ -64,7 +64,8 @@ class RunDriver:
         if agent.journal.durable:
             spec.save(run_id)
         with self._driving(agent, spec):
-            result = self._loop.run(_until_ctrl_c(self._follow(run_id, agent.stream(prompt, run_id=run_id, **options))))
+            events = agent.stream(prompt, run_id=run_id, printed=True, **options)
+            result = self._loop.run(_until_ctrl_c(self._follow(run_id, events)))
             return self._ask_until_settled(agent, result)
 
     def resume(self, agent: Agent, spec: AgentSpec, run_id: str, answers: Mapping[str, AnyAnswer]) -> Result[Any]:
@@ -117,7 +118,8 @@ class RunDriver:
     def _resume(self, agent: Agent, run_id: str, answers: Mapping[str, AnyAnswer]) -> Result[Any]:
         seen = self._events_seen
         try:
-            return self._loop.run(_until_ctrl_c(self._follow(run_id, agent.stream_resume(run_id, answers))))
+            events = agent.stream_resume(run_id, answers, printed=True)
+            return self._loop.run(_until_ctrl_c(self._follow(run_id, events)))
         except SekishoError as error:
             if answers and type(error) is SekishoError and self._events_seen == seen:
                 raise UsageError(str(error)) from None
