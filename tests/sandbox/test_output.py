@@ -109,7 +109,7 @@ async def test_a_stream_that_does_not_ask_has_none_of_it():
     agent = Agent(ScriptedModel(call("python", code="print(6 * 7)"), "Done."), tools=[engine])
     events = [event async for event in agent.stream("Go.")]
     engine.close()
-    assert [each.content for each in events if isinstance(each, ToolResult)] == ["42"] and not joined(events)
+    assert [each.text for each in events if isinstance(each, ToolResult)] == ["42"] and not joined(events)
 
 
 async def test_after_a_pause_it_goes_to_the_new_stream_and_nothing_comes_twice():
