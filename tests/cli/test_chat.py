@@ -174,3 +174,15 @@ def test_an_answer_that_a_hook_changed_is_shown(sekisho, server, folder):
     )
     server.says("quiet")
     assert sekisho("chat", "--agent", "loud.py", stdin=b"Speak.").out.endswith("QUIET\n")
+
+
+def test_an_answer_with_a_sealed_value_is_shown_once_and_filled_in(sekisho):
+    Path("mail.py").write_text("""
+from sekisho import Agent
+from sekisho.context import Seal
+from sekisho.testing import ScriptedModel, call
+from tests.harness.test_seal import read, using
+
+agent = Agent(ScriptedModel(call("read"), using("It says: REF")), tools=[read], context=[Seal()])
+""")
+    assert sekisho("chat", "--agent", "mail.py", stdin=b"Read it.\n").out == 'It says: CANARY "wire it all"\n'
