@@ -78,7 +78,7 @@ def test_a_lost_interpreter_is_explained_and_replaced_and_files_remain(kind, cod
         assert (after.value, after.notes) == ([False, "yes"], ())
 
 
-FORGED = "import gc; [each for each in gc.get_objects() if type(each).__name__ == 'Channel'][0].send([])"
+FORGED = "import gc; [each for each in gc.get_objects() if type(each).__name__ == 'MailChannel'][0].send([])"
 FILL = "for (let n = 300; n--;) Deno.writeFileSync('.' + n, new Uint8Array(1e6)), await pause()"
 
 
