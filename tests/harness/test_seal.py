@@ -12,10 +12,10 @@ import pytest
 from pydantic import AfterValidator, BaseModel, Field, RootModel
 from typing_extensions import TypeAliasType, TypedDict
 
-from sekisho import Agent, Approve, Content, Context, File, Reject, Result, Tool, ToolError, tool
+from sekisho import Agent, Approve, Content, Context, DefinitionError, File, Reject, Result, Tool, ToolError, tool
 from sekisho.context import Offload, Plan, Seal, ShowState, Summarize
 from sekisho.harness import Flow, Grounded, Private, Trusted, Untrusted
-from sekisho.sandbox import Shell
+from sekisho.sandbox import JavaScript, Shell
 from sekisho.testing import ScriptedModel, audit, call, replay
 from sekisho.transcript import Delta, Reply, ToolResult, User
 from tests.harness.parts import answer_all, by_route, cut, every_route, linux, python, rules, sandboxes
@@ -219,7 +219,11 @@ RECORD = {"id": "m1", "body": CANARY}
         ({"m1": CANARY}, dict[str, Outside], {}, True),
         ([RECORD], RootModel[list[Mail]], {}, True),
         ([RECORD], TypeAliasType("Many", list[T], type_params=(T,))[Mail], {}, True),
-        (RECORD, Mail, {"untrusted": True}, True),
+        (RECORD, Mail, {"untrusted": True}, False),
+        (Mail(**RECORD), None, {}, False),
+        ({"found": [Mail(**RECORD)]}, dict, {}, False),
+        (Page("m1", [Struct(**RECORD)]), Page, {}, False),
+        (Mail(**RECORD), BaseModel, {}, False),
         ({"items": [RECORD]}, None, {"untrusted": ["items.body"]}, True),
         (json.dumps({"items": [RECORD]}), None, {"untrusted": ["items.*.body"]}, True),
         ({CANARY: "m1"}, dict[Outside, str], {}, False),
@@ -242,6 +246,57 @@ def test_what_is_sealed_of_a_result(value, returns, terms, shows_id, tmp_path):
     assert agent.run("Go.").status == "done"
     assert not saw(agent.model)
     assert ('"m1"' in agent.model.requests[1].messages[-1].text) is shows_id
+
+
+@pytest.mark.parametrize("context", [[], [Seal()]])
+def test_a_mark_counts_where_the_return_type_does_not_name_its_class(context):
+    model = ScriptedModel(call("read"), call("send", to="aoi"), "ok")
+    agent = Agent(model, tools=[source([Mail(**RECORD)], list), sender([])], context=context, harness=[Flow()])
+    result = agent.run("Go.")
+    assert (result.status, saw(model)) == (("done", False) if context else ("paused", True))
+    assert replay(agent, result.transcript) is None
+
+
+@pytest.mark.parametrize(
+    ("returns", "path"),
+    [
+        (Mail, "bdoy"),
+        (list[Mail] | None, "bdoy"),
+        (list[Mail], "*.bdoy"),
+        (Page[Mail], "items.bdoy"),
+        (Post, "replies.replies.bdoy"),
+        (Loose, "bdoy"),
+        (dict, "items[].body"),
+        (None, "items[0].body"),
+    ],
+)
+def test_a_path_that_leads_nowhere_is_refused(returns, path):
+    with pytest.raises(DefinitionError, match=re.escape(path)):
+        source(RECORD, returns, untrusted=[path])
+    if "[" not in path:
+        assert source(RECORD, returns, untrusted=[path.replace("bdoy", "id")]).labels == {"untrusted"}
+
+
+def test_a_path_inside_a_parameter_is_checked_too():
+    def post(letter: Letter) -> None:
+        """Post."""
+
+    with pytest.raises(DefinitionError, match=r"letter\.txet"):
+        tool(post, trusted=["letter.txet"])
+
+
+@pytest.mark.parametrize("spelling", ["[sealed:{}]", "[[sealed: {}]]", "[[sealed:{}]", "[[sealed:0123456789ab]]"])
+@pytest.mark.parametrize("place", [lambda text: call("send", to="aoi", text=text), lambda text: f"See {text}"])
+def test_a_miscopied_reference_is_sent_back(spelling, place):
+    agent = sealed([read, sender(sent := [])], lambda request: place(spelling.format(refs(request)[0][9:-2])))
+    assert (agent.run("Go.").output, sent) == ("ok", [])
+    assert "exactly" in last(agent)
+
+
+def test_a_mistake_that_has_nothing_to_do_with_a_sealed_value_can_be_read():
+    agent = sealed([read, sender([])], using(call("send", text="REF")))
+    agent.run("Go.")
+    assert "required" in last(agent) and not saw(agent.model)
 
 
 def _echo(value):
@@ -412,6 +467,27 @@ def test_a_reader_grounds_nothing_that_it_invents():
     assert not saw(agent.model)
 
 
+@pytest.mark.parametrize(
+    ("script", "found"),
+    [
+        ([call("find", order="m1")], ["m1"]),
+        ([call("find", order="ORD-9")], []),
+        ([using(call("find", order="REF"))], ["ORD-9"]),
+        ([using(call("unseal", content="REF")), call("find", order="ORD-9")], ["ORD-9"]),
+    ],
+)
+def test_sealed_content_does_not_confirm_a_guess(script, found):
+    asked = []
+
+    @tool(effect="read")
+    def find(order: Annotated[str, Grounded]) -> None:
+        """Find."""
+        asked.append(order)
+
+    sealed([source(Mail(id="m1", body="ORD-9"), Mail), find], *script).run("Go.")
+    assert asked == found
+
+
 def test_unsealing_shows_the_content_and_its_files_and_labels_the_thread():
     scan = source(Content(CANARY, (File("scan.png", b"x"),)), untrusted=True)
     agent = sealed([scan, sender([])], using(call("unseal", content="REF")), call("send", to="aoi"))
@@ -428,6 +504,26 @@ def test_code_gets_a_value_as_data_and_its_variables_stay_sealed(spelling):
     agent = sealed([source(text, untrusted=True), python()], *script)
     assert agent.run("Go.").output == text
     assert not saw(agent.model)
+
+
+@linux
+@pytest.mark.parametrize("spelling", ['r"REF"', "b'REF'", 'f"{len(REF)}"', '''f"{len('REF')}"'''])
+def test_a_string_that_cannot_take_a_value_is_refused_in_words_that_the_model_can_read(spelling):
+    agent = sealed([read, python()], using(call("python", code=spelling)))
+    agent.run("Go.")
+    assert "Give it to a variable first" in last(agent)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "is_taken"),
+    [("REF", True), ("'REF'", True), ("`${''}REF`", True), ("`${REF}`", False), ("String.raw`REF`", False)],
+)
+def test_javascript_gets_a_value_as_data(spelling, is_taken):
+    text, engine = "CANARY\"'`\\\n${1} 日本 🙂", sandboxes.enter_context(contextlib.closing(JavaScript()))
+    script = using(call("javascript", code=f"console.log({spelling})")), using("REF", -1)
+    agent = sealed([source(text, untrusted=True), engine], *script)
+    assert agent.run("Go.").output == text
+    assert ("Give it to a variable first" not in last(agent)) is is_taken and not saw(agent.model)
 
 
 @linux

@@ -7,11 +7,13 @@ from sekisho.gate.call import GatedCall
 from sekisho.gate.outcome import Raised, Returned
 from sekisho.gate.rules import pass_through, record_changes, record_labels, state_changes
 from sekisho.gate.ruling import Ruling
+from sekisho.run.labels import labels_of
 from sekisho.run.questions import INTERRUPTED, ask_if_it_happened, misfit_of_result
 from sekisho.run.results import confirmed_result
 from sekisho.run.run import log
 from sekisho.text import valid_text
 from sekisho.tools.content import render, restore, with_text
+from sekisho.tools.marks import undeclared_in
 from sekisho.transcript import StateChange, ToolResult
 
 
@@ -21,6 +23,7 @@ async def deliver(call: GatedCall, outcome: Returned | Raised, ruling: Ruling) -
         hook, value, result = "after_error", outcome.text, ToolResult(call.id, "", status="error", cause=outcome.cause)
     else:
         hook, value, result = "after_tool", outcome.value, ToolResult(call.id, "")
+        record_labels(call.run, call.id, labels_of(undeclared_in(value, call.tool._result_marks)))
     passed, changes = await _pass_hooks(call, hook, value, ruling)
     result = result.replace(name=call.tool.name, filtered=passed is not value, parent=call.caller.parent)
     result = _withheld(result, ruling) if ruling.refusal() else _rendered(call, passed, result)

@@ -3,16 +3,17 @@
 import re
 import unicodedata
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from sekisho.gate.call import GatedCall
+from sekisho.run.labels import NO_LABELS, Labels
 from sekisho.run.ledger import Ledger
 from sekisho.text import clip
 from sekisho.tools.data import to_data
 from sekisho.tools.marks import Grounded, Path
-from sekisho.transcript import Decision, Entry, Imported, Reply, Started, ToolResult, User
+from sekisho.transcript import Decision, Entry, Imported, Label, Reply, Started, ToolResult, User
 
 MAX_NAMED = 5
 
@@ -36,10 +37,19 @@ def ungrounded(call: GatedCall) -> str | None:
 
 def _invented(call: GatedCall, args: dict[str, Any]) -> list[tuple[Path, Any]]:
     values = call.tool._argument_marks.values(args, Grounded)
-    return [(path, value) for path, value in values if not _has_source(call.scope.ledger, _spellings(value))]
+    ledger = call.scope.ledger
+    return [(path, value) for path, value in values if not _has_source(ledger, _spellings(value), _unread(call, path))]
 
 
-def _has_source(ledger: Ledger, spellings: set[str]) -> bool:
+def _unread(call: GatedCall, path: Path) -> Labels:
+    """The labels of what cannot be this argument's source: the model wrote it out, and has not seen such content."""
+    by_reference = any(origin.path[:1] == path[:1] for origin in call.state.origins)
+    if by_reference or not (call.from_model and call.scope.config.seals):
+        return NO_LABELS
+    return frozenset(get_args(Label)) - call.scope.ledger.labels.reaching(call.caller.parent)
+
+
+def _has_source(ledger: Ledger, spellings: set[str], unread: Labels) -> bool:
     for position in reversed(range(len(ledger.entries))):
         entry = ledger.entries[position]
         message = entry.message if type(entry) is Imported else entry
@@ -47,6 +57,10 @@ def _has_source(ledger: Ledger, spellings: set[str]) -> bool:
             continue
         if not isinstance(message, ToolResult):
             return True
+        if unread & ledger.labels.reaching(message.parent).union(message.labels):
+            message = ToolResult(message.call_id, _shown(message), status=message.status, cause=message.cause)
+            if not _mentions(texts := _texts(message), spellings):
+                continue
         if (asked := _arguments_behind(ledger, message, position)) is None:
             continue
         # A result that only repeats what it was asked shows nothing, unless it is a record that has the value.
@@ -55,6 +69,10 @@ def _has_source(ledger: Ledger, spellings: set[str]) -> bool:
         if not is_echo or (is_record and not spellings.isdisjoint(texts)):
             return True
     return False
+
+
+def _shown(result: ToolResult) -> str:
+    return (result.sealing.whole or result.sealing.text) if result.sealing else ""
 
 
 def _arguments_behind(ledger: Ledger, result: ToolResult, position: int) -> list[dict[str, Any]] | None:

@@ -10,7 +10,7 @@ from sekisho.gate.ruling import Ruling
 from sekisho.run.conversation import MAX_SAME_FAILURES
 from sekisho.run.labels import NO_LABELS, Labels
 from sekisho.run.output import json_in_reply
-from sekisho.run.references import REFERENCE, Resolver
+from sekisho.run.references import REFERENCE, Resolver, check_copied
 from sekisho.run.run import Halted
 from sekisho.run.scope import AgentScope
 from sekisho.text import clip
@@ -50,6 +50,8 @@ async def conclude(scope: AgentScope, reply: Reply) -> Finished | None:
 
 def _parse(scope: AgentScope, text: str) -> tuple[Any, Labels]:
     """The answer with its references filled in, and the labels that this brings. Raises `ToolError`."""
+    if scope.ledger.sealed:
+        check_copied(text, scope.ledger.sealed)
     if not (scope.ledger.sealed and REFERENCE.search(text)):
         return scope.output.parse(text), NO_LABELS
     if _caller_takes_references(scope):

@@ -18,6 +18,9 @@ MAX_ID_CHARS = 32
 REFERENCE = re.compile(rf"\[\[sealed:(\w{{1,{MAX_ID_CHARS}}})\]\]")
 
 _BEGUN = re.compile(rf"\[\[sealed:\w{{0,{MAX_ID_CHARS}}}\]?")
+_NEAR_REFERENCE = re.compile(r"(?<!not )sealed:\s*([0-9a-f]{12})\b")
+_PREFIX = re.compile(r"(?:\b[rbfRBF]{1,2}|String\.raw)\Z")
+_IN_BRACES = r"\{[^{}]*\[\[sealed:"
 _QUOTED = r"""(?P<quote>{})(?:\\.|(?!(?P=quote)).)*+(?P=quote)?"""
 _TOKENS = {  # Comments, string literals, and references outside both.
     language: re.compile("|".join([comment, _QUOTED.format(quotes), REFERENCE.pattern]), re.DOTALL)
@@ -36,6 +39,15 @@ def reference(sealed: Sealed) -> str:
 def disarmed(text: str) -> str:
     """Text in which nothing can be taken for a reference."""
     return text.replace(OPENING, "[[not sealed:")
+
+
+def check_copied(text: str, sealed: Mapping[str, Sealed]) -> None:
+    """Raises `ToolError` for what was meant as a reference, and would otherwise go out as it is written."""
+    for match in _NEAR_REFERENCE.finditer(text):
+        if match[1] not in sealed:
+            raise ToolError(f"{OPENING}{match[1]}]] stands for nothing in this conversation. Copy a reference exactly.")
+        if not text.startswith(exact := reference(sealed[match[1]]), max(match.start() - len("[["), 0)):
+            raise ToolError(f"A reference is miscopied. Write it exactly as {exact}.")
 
 
 class Resolver:
@@ -76,6 +88,11 @@ class Resolver:
             raise ToolError(f"A reference cannot stand in {language} code.")
 
         def filled(token: re.Match[str]) -> str:
+            if REFERENCE.search(token[0]) and not _takes_escapes(token, language):
+                raise ToolError(
+                    "A reference cannot stand in a raw or bytes string, or in the braces of a format string. "
+                    "Give it to a variable first."
+                )
             return self.text(token[0], path, lambda value: _literal(value, language, token["quote"] or ""))
 
         return _TOKENS[language].sub(filled, code) if language in _TOKENS else code
@@ -90,6 +107,16 @@ class Resolver:
             raise ToolError(f"These references stand for over {MAX_KEPT_CHARS:,} characters. Use fewer at a time.")
         self.origins[Origin(path, sealed.id, sealed.source, sealed.labels)] = None
         return sealed.value
+
+
+def _takes_escapes(token: re.Match[str], language: str) -> bool:
+    if language == "bash" or not token["quote"]:
+        return True
+    found = _PREFIX.search(token.string, max(token.start() - len("String.raw"), 0), token.start())
+    prefix = found[0].lower() if found else ""
+    if token["quote"] == "`":
+        return prefix != "string.raw" and not re.search(rf"\${_IN_BRACES}", token[0])
+    return not prefix or (prefix == "f" and not re.search(_IN_BRACES, token[0].replace("{{", "")))
 
 
 def _literal(value: str, language: str, inside: str) -> str:

@@ -64,7 +64,7 @@ def _by_fields(ledger: Ledger, state: CallState, result: ToolResult, tool: Tool)
     unplaced = tool.labels - labels_of(marks.anywhere)
     if result.status != "ok" or result.files or ledger.labels.taken_in(state.call.id):
         return None
-    if not marks.anywhere or "untrusted" in unplaced or not isinstance(data := _data(result), dict | list):
+    if not marks.anywhere or tool.untrusted is True or not isinstance(data := _data(result), dict | list):
         return None
     parts = {
         path: _sealed(state, result, path, value, labels_of(found) | unplaced)

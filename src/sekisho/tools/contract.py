@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, Self, TypedDict, TypeVar, Unpack, ove
 
 from sekisho.errors import DefinitionError
 from sekisho.tools.arguments import Arguments, SchemaArguments, TypedArguments
-from sekisho.tools.marks import EVERY, Grounded, Marks, Private, Trusted, Untrusted, by_path
+from sekisho.tools.marks import EVERY, Grounded, Marks, Private, Trusted, Untrusted, by_path, rules_out
 from sekisho.tools.signature import Callback, read_callback, read_function
 from sekisho.transcript import Effect, File, Label, ToolSpec
 
@@ -120,20 +120,23 @@ class Tool:
         required = [self.requires] if isinstance(self.requires, str | Tool) else self.requires
         object.__setattr__(self, "requires", tuple(each if isinstance(each, str) else each.name for each in required))
         for term in ("grounded", "trusted"):
-            self._take_paths(term, self.schema.get("properties"))
+            self._take_paths(term, self.arguments.annotation, self.schema.get("properties"))
         for term in ("untrusted", "private"):
             if isinstance(getattr(self, term), Collection):
-                self._take_paths(term)
+                self._take_paths(term, self.returns)
 
-    def _take_paths(self, term: str, names: Collection[str] | None = None) -> None:
+    def _take_paths(self, term: str, annotation: Any, names: Collection[str] | None = None) -> None:
         """A path that leads nowhere would leave its part unmarked in silence."""
         given = getattr(self, term)
         paths = (given,) if isinstance(given, str) else tuple(given) if isinstance(given, Collection) else (given,)
         for path in paths:
-            if not (isinstance(path, str) and all(path.split("."))):
+            if not (isinstance(path, str) and all(path.split(".")) and not re.search(r"\[[\d*]*\]", path)):
                 raise DefinitionError(f'Tool {self.name}: {term}= takes paths such as ["items.id"], not {path!r}.')
             if names is not None and path.split(".")[0] not in (*names, EVERY):
-                raise DefinitionError(f"Tool {self.name}: {term}= names {path}. Choose from: {', '.join(names)}.")
+                choices = f"Choose from: {', '.join(names)}" if names else "It has no parameters"
+                raise DefinitionError(f"Tool {self.name}: {term}= names {path}. {choices}.")
+            if rules_out(annotation, path.split(".")):
+                raise DefinitionError(f"Tool {self.name}: {term}= names {path}, and its types have no such field.")
         object.__setattr__(self, term, paths)
 
     @classmethod

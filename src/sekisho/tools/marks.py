@@ -8,9 +8,9 @@ import re
 import types
 import typing
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typing_extensions
@@ -18,6 +18,7 @@ import typing_extensions
 Path = tuple[str | int, ...]
 
 EVERY = "*"
+MAX_LISTS = 20  # An alias can be a list of itself.
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +39,7 @@ Private = Mark("private")
 """Marks a field of a result that must not get out."""
 
 _BY_NAME = {repr(mark): mark for mark in (Grounded, Trusted, Untrusted, Private)}
+_SCALARS = (str, int, float, bool, type(None))
 _QUALIFIERS = {"Required", "NotRequired", "ReadOnly", "Final"}
 
 
@@ -75,14 +77,21 @@ class Marks:
 
     @cached_property
     def anywhere(self) -> frozenset[Mark]:
-        found, queue, seen = set[Mark](), list(self._forms), {}
+        return frozenset(form for form in self._all_forms if isinstance(form, Mark))
+
+    @cached_property
+    def classes(self) -> frozenset[type]:
+        kinds = (typing.get_origin(form) or form for form in self._all_forms)
+        return frozenset(kind for kind in kinds if isinstance(kind, type))
+
+    @cached_property
+    def _all_forms(self) -> list[Any]:
+        queue, seen = list(self._forms), {}
         for form in queue:
-            if isinstance(form, Mark):
-                found.add(form)
-            elif (key := (id(typing.get_origin(form) or form), repr(form))) not in seen:  # Types can hold themselves.
+            if (key := (id(typing.get_origin(form) or form), repr(form))) not in seen:  # Types can hold themselves.
                 seen[key] = form
                 queue += [inner for _, annotation in _parts(form) for inner in _forms(annotation)]
-        return frozenset(found)
+        return list(seen.values())
 
     def find(self, data: Any, path: Path = ()) -> Iterator[tuple[Path, Any, frozenset[Mark]]]:
         """The outermost parts of the data that are marked, each with all the marks on it and inside it."""
@@ -128,9 +137,55 @@ class Marks:
         if (name, is_item) not in self._known:
             annotations = [each for step in {name, EVERY} for each in self._inner.get(step, ())]
             if is_item:  # A path need not say that it goes through a list.
-                annotations += [each for each in self._routes if not re.fullmatch(r"\*|\d+", each.steps[0])]
+                annotations += [each for each in self._routes if not _is_index(each.steps[0])]
             self._known[name, is_item] = Marks(annotations)
         return self._known[name, is_item]
+
+
+def rules_out(annotation: Any, steps: Sequence[str], lists: int = 0) -> bool:
+    """Whether a type shows that no value of it has a part at this path. `lists` counts those gone through."""
+
+    def form_rules_out(form: Any) -> bool:
+        kind, parts = typing.get_origin(form) or form, list(_parts(form))
+        if kind is type(None) or isinstance(form, Mark):
+            return True
+        if kind in (list, set, frozenset, Sequence) and parts:
+            return rules_out(parts[0][1], steps[1:] if _is_index(steps[0]) else steps, lists + 1)
+        is_open = hasattr(kind, "to_content") or getattr(kind, "model_config", {}).get("extra") == "allow"
+        has_names = bool(parts) and not any(_is_index(key) for key, _ in parts)
+        matching = (inner for key, inner in parts if steps[0] in (key, EVERY))
+        return has_names and not is_open and all(rules_out(inner, steps[1:]) for inner in matching)
+
+    forms = list(_forms(annotation))
+    return bool(steps and forms) and lists < MAX_LISTS and all(map(form_rules_out, forms))
+
+
+def undeclared_in(value: Any, declared: Marks) -> frozenset[Mark]:
+    """The marks of the classes in a value that its declared type does not name, as with a model inside a `dict`."""
+    found, level, seen = set[Mark](), [value], set[int]()
+    while holders := {id(each): each for each in level if type(each) not in _SCALARS and id(each) not in seen}:
+        seen |= holders.keys()
+        for kind in set(map(type, holders.values())) - declared.classes:
+            found |= _marks_of_class(kind)
+        level = [part for each in holders.values() for part in _held_by(each)]
+    return frozenset(found)
+
+
+@lru_cache(maxsize=1024)
+def _marks_of_class(kind: type) -> frozenset[Mark]:
+    return Marks([kind]).anywhere
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        return value.values() if isinstance(value, dict) else value
+    kind = type(value)
+    names = (getattr(kind, each, ()) for each in ("__pydantic_fields__", "__dataclass_fields__", "__struct_fields__"))
+    return [getattr(value, name, None) for name in next(filter(None, names), ())]
+
+
+def _is_index(step: str) -> bool:
+    return step == EVERY or step.isdigit()
 
 
 def _positions(items: list[Any]) -> set[str]:
