@@ -203,7 +203,7 @@ with engine.session() as session:
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "7\n1 2 3\n"
 
 
-@pytest.mark.parametrize("function", ["server.probe", "seccomp.allowlist", "warden.watch", "worker.confine"])
+@pytest.mark.parametrize("function", ["server.probe", "seccomp.allowlist", "warden.main", "worker.confine"])
 def test_a_failed_set_up_says_why_wherever_it_failed(function, tmp_path):
     local("python")
     module, name = function.split(".")
