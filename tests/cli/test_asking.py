@@ -1,5 +1,6 @@
 """What `code` asks about, and what it need not."""
 
+import os
 import subprocess
 import sys
 import time
@@ -9,6 +10,7 @@ import pytest
 
 from sekisho.cli import checkpoints, prefixes, snapshots
 from sekisho.testing import call
+from sekisho.transcript import Called
 
 
 def test_the_read_only_shell_is_not_asked_about_and_can_change_nothing(sekisho, server, folder, tmp_path):
@@ -173,6 +175,45 @@ def test_undo_goes_back_turn_by_turn_and_spares_the_users_own_work(turn, sekisho
     assert Path("src/a.py").read_text() == "one\n" and Path("mine").exists()
 
 
+def test_undo_spares_what_the_user_did_while_a_question_waited(turn, terminal, server):
+    server.says(call("write_file", path="new.py", content="new"), "Done.")
+    code = terminal("code", width=120)
+    code.say("Go.")
+    code.sees("[y]es")
+    Path("mine").write_text("mine")
+    git("add", "mine")
+    git("commit", "-qm", "Mine")
+    Path("src/a.py").write_text("edited")
+    time.sleep(0.1)
+    code.enter("y")
+    code.sees("Done.")
+    code.say("/diff")
+    code.sees("+++ b/new.py")
+    assert "edited" not in code.ready()
+    code.say("/undo")
+    code.sees("Left alone, since no tool was running when it changed: .git, mine, src/a.py")
+    assert not Path("new.py").exists() and "Mine" in git("log") and git("status", "--short") == " M src/a.py\n"
+
+
+@pytest.mark.parametrize("command", ["git add src", "git -c user.name=B -c user.email=b@example.com commit -qam Two"])
+def test_undo_unstages_after_git_has_refreshed_its_index(turn, sekisho, command):
+    turn(f"echo two > src/a.py; {command}")
+    os.utime("src/a.py", (1, 1))
+    git("status")
+    assert sekisho("undo").out == "Put back: .git, src/a.py\n" and git("status", "--short") == ""
+
+
+def test_undo_says_what_it_cannot_put_back(turn, sekisho):
+    Path(".git/info/exclude").write_text("large/")
+    Path("large").mkdir()
+    Path("large/rows").write_text("rows")
+    turn("rm -r large; echo two > src/a.py; git add src")
+    Path("mine").write_text("mine")
+    git("add", "mine")
+    said = sekisho("undo").out
+    assert "staged is left alone" in said and "in no checkpoint: large" in said and "A  mine" in git("status", "-s")
+
+
 def test_a_turn_whose_process_was_killed_can_be_undone(turn, sekisho, server):
     server.says(call("shell", command="rm -r src; touch gone; sleep 600"))
     with subprocess.Popen([sys.executable, "-m", "sekisho", "code", "Go.", "-y"], stdin=subprocess.DEVNULL) as process:
@@ -186,10 +227,11 @@ def test_old_checkpoints_go_with_their_contents(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "IN_USE_SECONDS", -1)
     kept = checkpoints.Checkpoints(folder)
     for number in range(31):
-        with kept.around_turn():
+        with kept.around_turn() as times:
+            times.note(Called(call("shell"), "write", time=time.time()))
             Path("a").write_text(str(number))
     assert len([*tmp_path.glob("data/sekisho/checkpoints/*/contents/*")]) == 21
-    assert [kept.undo() for _ in range(20)] == ["a"] * 20 and Path("a").read_text() == "10"
+    assert [kept.undo() for _ in range(20)] == [["Put back: a"]] * 20 and Path("a").read_text() == "10"
 
 
 def test_a_folder_too_large_for_a_checkpoint_is_said_to_be(turn, sekisho, server, monkeypatch):

@@ -132,6 +132,18 @@ def test_a_projects_config_counts_only_as_it_was_trusted(shell, sekisho, home):
     assert "canary" not in shell(look)[0]
 
 
+def test_a_projects_verify_runs_beside_its_file(sekisho, server, monkeypatch):
+    subprocess.run(["git", "init", "-q"], check=True)
+    write("sekisho.toml", '[rules]\nverify = "test -f sekisho.toml"\n')
+    write("pkg/説明.md", "")
+    subprocess.run(["git", "add", "."], check=True)
+    sekisho("trust")
+    monkeypatch.chdir("pkg")
+    server.says("Done.")
+    assert sekisho("code", "Go.").code == 0
+    assert "説明.md" in server.requests[0]["messages"][0]["content"]
+
+
 def test_trust_is_asked_for_at_a_terminal_and_an_edit_of_the_config_even_under_yes(terminal, server, monkeypatch):
     monkeypatch.delenv("SEKISHO_MODEL")
     write("sekisho.toml", 'model = "chat:of-the-project"\n')

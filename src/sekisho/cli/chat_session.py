@@ -247,9 +247,10 @@ class ChatSession:
         """take back what the last turn changed"""
         if flag not in ("", "--force"):
             raise UsageError("/undo takes only --force after it.")
-        names = Checkpoints(Path(self._spec.folder)).undo(force=bool(flag))
-        self._extras.news.append(f"[I undid a turn of yours. These are as they were before it: {names}]")
-        self._remark(f"Put back: {names}")
+        lines = Checkpoints(Path(self._spec.folder)).undo(force=bool(flag))
+        self._extras.news.append(f"[I undid a turn of yours. {'. '.join(lines)}]")
+        for line in lines:
+            self._remark(line)
 
     def do_new(self) -> None:
         """begin another conversation"""

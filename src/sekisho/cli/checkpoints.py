@@ -5,6 +5,7 @@ import difflib
 import hashlib
 import json
 import logging
+import math
 import os
 import stat
 import time
@@ -16,19 +17,45 @@ import msgspec
 from sekisho import SekishoError
 from sekisho.cli import places
 from sekisho.cli.failure import UsageError, explain
-from sekisho.cli.snapshots import Item, Snapshot, SnapshotStore, is_gits
+from sekisho.cli.snapshots import REBUILT, Item, Snapshot, SnapshotStore, is_gits
 from sekisho.cli.text import counted
+from sekisho.transcript import Called, ToolResult
 
 MAX_TURNS = 20
 MAX_DIFF_BYTES = 1 << 20
 IN_USE_SECONDS = 3600
+CLOCK_SLACK_SECONDS = 0.02  # A file's times come from a coarser clock.
 
 
 class Turn(msgspec.Struct):
-    """`after` is None until the turn has ended, and for good if its process was killed."""
+    """`after` is None until the turn has ended, and for good if its process was killed.
+
+    `theirs` are the paths that someone else changed meanwhile, and `lost` those that went and that no snapshot has.
+    """
 
     before: Snapshot
     after: Snapshot | None = None
+    theirs: set[str] = set()
+    lost: list[str] = []
+
+
+class WorkingTimes:
+    """When the agent's tools could change things. What changed at any other time in a turn is the user's own work."""
+
+    def __init__(self) -> None:
+        self.began = time.time()
+        self.spans: dict[str, tuple[float, float]] = {}
+
+    def note(self, event: object) -> None:
+        if isinstance(event, Called) and event.effect != "read":
+            start, _ = self.spans.get(event.call.id, (event.time, math.inf))
+            self.spans[event.call.id] = start, math.inf
+        elif isinstance(event, ToolResult) and event.call_id in self.spans:
+            self.spans[event.call_id] = self.spans[event.call_id][0], event.time
+
+    def was_idle_at(self, moment: float) -> bool:
+        is_working = any(start - CLOCK_SLACK_SECONDS <= moment <= end for start, end in self.spans.values())
+        return moment > self.began and not is_working
 
 
 class Checkpoints:
@@ -37,46 +64,62 @@ class Checkpoints:
         self._store = SnapshotStore(folder.resolve(), self._home / "contents")
 
     @contextlib.contextmanager
-    def around_turn(self) -> Iterator[None]:
-        path, turn = self._home / f"{time.time_ns()}.json", None
+    def around_turn(self) -> Iterator[WorkingTimes]:
+        path, turn, times = self._home / f"{time.time_ns()}.json", None, WorkingTimes()
         with _warning("There is no checkpoint, so this turn cannot be undone."):
             for folder in (places.data_folder(), self._home.parent, self._store.contents):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             turn = _write(path, Turn(self._store.take(self._latest())))
         try:
-            yield
+            yield times
         finally:
             if turn:
                 with _warning("The end of this turn was not recorded, so undo would take back later changes too."):
-                    self._finish(path, turn)
+                    self._finish(path, turn, times)
 
     def diff(self) -> Iterator[str]:
         """The lines of a unified diff of the last turn that changed anything."""
-        _, before, after = self._last_turn()
-        names = changed(before, after)
+        _, turn, after = self._last_turn()
+        before = turn.before
+        names = [name for name in changed(before, after) if name not in turn.theirs]
         for name in (name for name in names if not is_gits(name)):
             yield from self._diff_of(name, before.items.get(name), after.items.get(name))
         if gits := sum(map(is_gits, names)):
             yield f"{counted(gits, 'path')} in .git changed."
 
-    def undo(self, *, force: bool = False) -> str:
-        """Take back that turn, and say what was put back. A path that it did not change is left alone."""
-        path, before, after = self._last_turn()
-        now = self._store.take(after, same_scope=True)
+    def undo(self, *, force: bool = False) -> list[str]:
+        """Take back that turn, and say what was put back and what was not. A path that it did not change stays."""
+        path, turn, after = self._last_turn()
+        before, now = turn.before, self._store.take(after, same_scope=True)
         # Git's objects do no harm, and a later commit may need them.
         names = [name for name in changed(before, after) if name in before.items or "/.git/objects/" not in f"/{name}"]
-        names = [name for name in names if now.state_of(name) != before.state_of(name)]
-        touched = [name for name in names if now.state_of(name) != after.state_of(name)]
-        if not force:
-            if conflicts := [name for name in touched if not _is_index(name)]:
-                raise UsageError(
-                    f"Nothing was undone, since you have changed {_listed(conflicts)} after that turn. "
-                    "Add --force to lose those changes."
-                )
-            names = [name for name in names if name not in touched]
-        self._store.restore(names, before)
+        names = [name for name in names if self._differs(name, now, before)]
+        kept = set() if force else turn.theirs.intersection(names)
+        touched = [name for name in names if not force and name not in kept and self._differs(name, now, after)]
+        if conflicts := [name for name in touched if not _is_index(name)]:
+            raise UsageError(
+                f"Nothing was undone, since you have changed {_listed(conflicts)} after that turn. "
+                "Add --force to lose those changes."
+            )
+        kept.update(touched)
+        self._store.restore(names := [name for name in names if name not in kept], before)
         path.unlink()
-        return _listed(names) or "nothing"
+        left = [name for name in kept if not _is_index(name)]
+        is_staged = any(_is_index(name) and self._differs(name, before, after) for name in kept)
+        return [
+            f"Put back: {_listed(names) or 'nothing'}",
+            *([f"Left alone, since no tool was running when it changed: {_listed(left)}"] if left else []),
+            *(["What is staged is left alone, since you have changed it. See: git status"] if is_staged else []),
+            *([f"Gone, and in no checkpoint: {_listed(turn.lost)}"] if turn.lost else []),
+        ]
+
+    def _differs(self, name: str, one: Snapshot, other: Snapshot) -> bool:
+        if one.state_of(name) == other.state_of(name):
+            return False
+        has_both = name in one.items and name in other.items
+        if _is_index(name) and has_both and (staged := self._store.staged(name, one)):
+            return staged != self._store.staged(name, other)
+        return True
 
     def _paths(self) -> list[Path]:
         return sorted(self._home.glob("[0-9]*.json"))
@@ -85,17 +128,23 @@ class Checkpoints:
         latest = self._home / "latest.json"
         return _read(latest).before if latest.exists() else Snapshot()
 
-    def _last_turn(self) -> tuple[Path, Snapshot, Snapshot]:
+    def _last_turn(self) -> tuple[Path, Turn, Snapshot]:
         if not (paths := self._paths()):
             raise UsageError("The coding agent has changed nothing in this folder that could be shown or undone.")
         turn = _read(paths[-1])
-        return paths[-1], turn.before, turn.after or self._store.take(turn.before, same_scope=True)
+        return paths[-1], turn, turn.after or self._store.take(turn.before, same_scope=True)
 
-    def _finish(self, path: Path, turn: Turn) -> None:
+    def _finish(self, path: Path, turn: Turn, times: WorkingTimes) -> None:
         turn.after = self._store.take(turn.before, same_scope=True)
         _write(self._home / "latest.json", Turn(turn.after))
         names = changed(turn.before, turn.after)
-        if all(map(_is_index, names)):
+        folder, after = self._store.folder, turn.after
+        turn.theirs = {name for name in names if name in after.items and times.was_idle_at(_changed_at(folder / name))}
+        if all(map(_is_index, filter(is_gits, turn.theirs))):  # To stage something changes more of .git than that.
+            turn.theirs = {name for name in turn.theirs if not is_gits(name)}
+        gone = (name for name in turn.before.skipped if not os.path.lexists(folder / name))
+        turn.lost = [name for name in gone if os.path.basename(name) not in REBUILT]
+        if not times.spans or (all(map(_is_index, names)) and not turn.lost):
             path.unlink()
             return
         _write(path, turn)
@@ -138,6 +187,13 @@ class Checkpoints:
 def changed(before: Snapshot, after: Snapshot) -> list[str]:
     names = before.items.keys() | after.items.keys()
     return sorted(name for name in names if before.state_of(name) != after.state_of(name))
+
+
+def _changed_at(path: Path) -> float:
+    try:
+        return path.lstat().st_ctime
+    except OSError:
+        return 0
 
 
 def _is_folder(item: Item | None) -> bool:

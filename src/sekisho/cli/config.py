@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import shlex
 import sys
 import tomllib
 from pathlib import Path
@@ -74,6 +75,8 @@ def load(folder: Path) -> Config:
         settings = parse(own, read(own))
     if (path := project_file(folder)) and _is_to_be_obeyed(path, content := read(path)):
         theirs = parse(path, content)
+        if path.parent != folder and (verify := theirs.get("rules", {}).get("verify")):
+            theirs["rules"]["verify"] = f"cd {shlex.quote(str(path.parent))} && {verify}"
         servers = settings.get("mcp", {}) | theirs.get("mcp", {})
         settings = merged(settings, theirs) | {"mcp": servers}
     return msgspec.convert(settings, Config)

@@ -13,7 +13,7 @@ from sekisho import Agent, Answer, Approve, File, Reject, Result, SekishoError, 
 from sekisho.cli import outputs
 from sekisho.cli.agent_spec import AgentSpec
 from sekisho.cli.answers import AnyAnswer, login_name
-from sekisho.cli.checkpoints import Checkpoints
+from sekisho.cli.checkpoints import Checkpoints, WorkingTimes
 from sekisho.cli.failure import UsageError
 from sekisho.cli.keyboard import Keyboard
 from sekisho.cli.live import LiveView
@@ -50,6 +50,7 @@ class RunDriver:
         self._view, self._out = view, out
         self._spec: AgentSpec | None = None  # To save for a run that an answer begins.
         self._events_seen = 0
+        self._working: WorkingTimes | None = None
         self._files: list[File] = []
         self._loop = asyncio.Runner()
 
@@ -88,7 +89,7 @@ class RunDriver:
             with contextlib.ExitStack() as turn:
                 if spec.coder is not None:
                     with self.screen.waiting("Taking a checkpoint"):
-                        turn.enter_context(Checkpoints(Path(spec.folder)).around_turn())
+                        self._working = turn.enter_context(Checkpoints(Path(spec.folder)).around_turn())
                 yield
         finally:
             files, self._files = self._files, []
@@ -133,6 +134,8 @@ class RunDriver:
                 async with contextlib.aclosing(events):  # type: ignore[type-var]
                     while not isinstance(event := await anext(events), Result):
                         self._events_seen += 1
+                        if self._working:
+                            self._working.note(event)
                         if isinstance(event, Started | Resumed) and not event.parent:
                             self._note_start(run_id, event)
                         elif isinstance(event, ToolResult):

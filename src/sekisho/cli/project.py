@@ -20,7 +20,7 @@ ENV_FILE = re.compile(r"\.env(rc|\.(?!(.*\.)?(example|sample|template|dist)$).+)
 NOT_SEARCHED = {".git", "node_modules", "__pycache__", "site-packages", "target"}
 MAX_SEARCHED_FOLDERS = 20_000
 SKILL_FOLDERS = (".claude/skills", ".agents/skills")
-GIT_STATE = "git --no-optional-locks status --short --branch | head -20; git log --oneline -5"
+GIT_STATE = "git --no-optional-locks -c core.quotePath=false status --short --branch | head -20; git log --oneline -5"
 
 
 class Project:
@@ -58,10 +58,13 @@ class Project:
         if "python" not in programs:
             is_chosen = any(map(self._grants.get, ("python", "packages", "image")))
             named.insert(0, f"python is {'the one that you chose' if is_chosen else 'the one that runs Sekisho'}")
-        self.notices.append(f"In the sandbox, {', '.join(named)}. What lies outside this folder is read-only.")
+        writable = grants.paths_in(self._grants, "write")
+        outside = f"Outside this folder it can change {self._short(writable)}, which undo does not cover."
+        outside = outside if writable else "What lies outside this folder is read-only."
+        self.notices.append(f"In the sandbox, {', '.join(named)}. {outside}")
         if (repository := places.project_folders(self.folder)[0]) != self.folder:
             above = os.path.relpath(repository)
-            self.notices.append(f"It can read the rest of the repository. To let a build change it: --write {above}")
+            self.notices.append(f"Its shell can read the rest of the repository. To edit that too, start it in {above}")
         if places.holds_home(self.folder):
             self.notices.append("All of your home folder is in its reach. Start it in a project's folder instead.")
 
@@ -122,6 +125,7 @@ class Project:
             *(f"`{name}` is {path}." for name, path in programs.items()),
             "Commands run in a sandbox, with bash. They can change only this folder, $TMPDIR and what the tool's "
             "description lists. In each shell tool, `cd` and exports persist from one call to the next.",
+            "The file tools reach only this folder. Read anything outside it with a shell.",
             "A folder further down may have an AGENTS.md of its own. Read it before you change files there.",
         ]
         if "*" in self._grants.get("hosts", ()) and not self._grants.get("network"):

@@ -80,14 +80,14 @@ class SnapshotStore:
                         yield name, status
 
     def _ignored(self) -> set[str]:
-        # The system's git comes first, since a sandbox may be able to write to a folder on PATH, such as a venv's.
-        git = shutil.which("git", path=os.defpath) or "git"
-        # The monitor is the one command that a repository's config could have this run.
-        words = "-c core.fsmonitor=false ls-files -z --others --ignored --exclude-standard --directory"
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            done = subprocess.run([git, *words.split()], cwd=self.folder, input=b"", capture_output=True, timeout=60)
-            return set(os.fsdecode(done.stdout).split("\0"))
-        return set()
+        return _git_files(self.folder, "--others --ignored --exclude-standard --directory")
+
+    def staged(self, index: str, snapshot: Snapshot) -> set[str]:
+        """What git's index held, apart from the times and sizes that it caches."""
+        if not (item := snapshot.items.get(index)):
+            return set()
+        checkout = (self.folder / index).parent.parent
+        return _git_files(checkout, "--stage", GIT_INDEX_FILE=str(self.contents / item.content))
 
     def _item(self, name: str, status: os.stat_result, known: Item | None) -> Item:
         path, mode = self.folder / name, status.st_mode
@@ -143,6 +143,17 @@ class SnapshotStore:
                     shutil.copyfileobj(kept, copy)
             os.chmod(draft, stat.S_IMODE(item.mode))
             os.replace(draft, path)
+
+
+def _git_files(folder: Path, options: str, **env: str) -> set[str]:
+    # The system's git comes first, since a sandbox may be able to write to a folder on PATH, such as a venv's.
+    git = shutil.which("git", path=os.defpath) or "git"
+    # The monitor is the one command that a repository's config could have this run.
+    command = [git, "-c", "core.fsmonitor=false", "ls-files", "-z", *options.split()]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        done = subprocess.run(command, cwd=folder, env=os.environ | env, input=b"", capture_output=True, timeout=60)
+        return set(os.fsdecode(done.stdout).split("\0")) - {""}
+    return set()
 
 
 def is_gits(name: str) -> bool:

@@ -10,9 +10,14 @@ from sekisho.cli.screen import Screen
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--force", action="store_true", help="also where you have changed the same files since")
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="also what you have changed yourself, during that turn or in the same files since",
+    )
 
 
 def main(args: argparse.Namespace) -> int:
-    Screen(sys.stdout).line(f"Put back: {Checkpoints(Path.cwd()).undo(force=args.force)}")
+    for line in Checkpoints(Path.cwd()).undo(force=args.force):
+        Screen(sys.stdout).line(line)
     return Exit.DONE
