@@ -16,7 +16,9 @@ EPOCH = 1_800_000_000
 
 
 class SimulatedLoop(looptime.LoopTimeEventLoop, asyncio.SelectorEventLoop):
-    pass
+    def __init__(self, **options):
+        super().__init__(**options)
+        self._clock_resolution = 1e-7  # After 194 days a nanosecond is lost in rounding, and no timer would fire.
 
 
 def run_simulated(seed, coroutine):
