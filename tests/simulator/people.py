@@ -1,7 +1,7 @@
 """The people who answer. They approve as the scenario says, and tell the truth about what took effect."""
 
 from sekisho import Answer, Approve, Reject, RunAgain, TookEffect
-from tests.simulator.arguments import EDITED, amounts_of, ref_of, value_for
+from tests.simulator.arguments import EDITED, Receipt, amounts_of, ref_of, value_for
 from tests.simulator.record import Answered
 
 PERSON = "aoi@example.com"
@@ -28,6 +28,8 @@ def answer(process, pending):
         said = _on_approval(step, amounts, pending.role, editor="manager" if has_manager else "")
     call = world.waiting.get(pending.call.id) or world.calls[ref]
     process.note(Answered(call, pending.call.name, said, amounts, pending.role, pending.reason))
+    if said == "took effect" and "That is no result of" in pending.reason:
+        return TookEffect(Receipt(text="It went through."), by=PERSON)
     return Answer(value_for(ref, pending.reason), by=PERSON) if said == "value" else ANSWERS[said]
 
 
