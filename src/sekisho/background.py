@@ -108,6 +108,12 @@ class BackgroundRun:
                 return
             await news
 
+    def check_saved(self) -> None:
+        """The journal shows a run whose end was not saved as unfinished, so a follower would wait there for ever."""
+        if (scope := self.scope) and scope.run.saved < len(scope.ledger.entries):
+            status = finished.status if (finished := scope.conversation.finished) else "cancelled"
+            raise SekishoError(f"Run {scope.run.id} ended as {status}, and that was not saved. It can be resumed.")
+
     async def stop(self, grace: float, *, by_client: bool = False) -> None:
         """Cancel the run between writes. One that is under way gets `grace` seconds, since else it is uncertain."""
         if scope := self.scope:
@@ -153,6 +159,7 @@ async def follow(runs: Lifecycle, run_id: str, after: int) -> AsyncIterator[tupl
             if not (error or background.task.cancelled()):
                 yield after, background.task.result()
                 return
+            background.check_saved()
         has_stopped = (await runs.journal.ainfo(run_id)).status != "unfinished"
         scope = await runs.look(run_id) if has_stopped else None
         own = scope.ledger.entries[max(run_starts(scope.ledger.entries)) :] if scope else None

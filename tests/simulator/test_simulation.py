@@ -85,6 +85,11 @@ def test_no_seed_has_a_violation(first):
     assert not found, "\n".join(found)
 
 
+@pytest.mark.parametrize("seed", [655, 801, 946, 1267, 2648, 3223, 4262, 4606, 5178, 5610, 6159])
+def test_nor_has_any_of_the_rare_seeds_that_found_a_fault(seed):
+    assert not simulate(generate(seed)).violations
+
+
 @pytest.mark.parametrize(
     ("scenario", "fault", "effects"),
     [(TRIP, "crash", ["t1.2.1", "t1.2.2"]), (DESK, "crash", ["t1.1"]), (DESK, "call off", ["t1.1"])],

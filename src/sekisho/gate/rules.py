@@ -108,5 +108,9 @@ def record_changes(run: Run, changes: Iterable[StateChange]) -> None:
 
 def record_labels(run: Run, parent: str, labels: Labels) -> None:
     """Labelled content has reached a call or an agent by way of a rule or the state."""
-    if labels and (new := labels - run.ledger.labels.accounted_for(parent)):
+    if not labels:
+        return
+    # A call's result is sealed by its own labels, even where its caller has them already.
+    known = run.ledger.labels.read_by if run.ledger.sealed else run.ledger.labels.accounted_for
+    if new := labels - known(parent):
         run.add_from_any_thread(Labelled(tuple(sorted(new))), parent)

@@ -78,6 +78,7 @@ class Conversation:
     tool_names: frozenset[str] = frozenset()
     tool_tokens: int = 0
     answered_with: Usage | None = None
+    awaits_reply: bool = False
 
     @property
     def task(self) -> Message:

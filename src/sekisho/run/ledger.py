@@ -199,13 +199,14 @@ class Ledger:
             side.tools = tuple(self.specs[spec] if isinstance(spec, str) else spec for spec in entry.tools)
             side.tool_names, side.tool_tokens = frozenset(spec.name for spec in side.tools), sizes.tokens(side.tools)
         side.requested, side.answered_with, side.offered = entry, None, side.tool_names
-        side.open_reply, side.accepted = None, True
+        side.open_reply, side.accepted, side.awaits_reply = None, True, True
         side.prepare_step(self._latest, entry.disabled)
         if entry.reserved:  # Counts as spent until a reply or an error says otherwise.
             self._charge(entry.parent, entry.reserved)
 
     def _on_failed(self, entry: t.Failed) -> None:
         side = self.conversations[entry.parent]
+        side.awaits_reply = False
         if not entry.possibly_billed:
             self._refund(side)
         if entry.too_long and side.requested:
@@ -216,6 +217,7 @@ class Ledger:
 
     def _on_reply(self, entry: t.Reply) -> None:
         side = self._keep(entry)
+        side.awaits_reply = False
         if entry.usage.requests:
             self._charge(entry.parent, charge(self._refund(side), entry.usage))
             for parent in self.calls.lineage(entry.parent):
@@ -232,6 +234,12 @@ class Ledger:
     def _charge(self, parent: str, usage: t.Usage) -> None:
         for each in self.calls.lineage(parent):
             self.charged[each] += usage
+
+    def _charge_unanswered(self, parent: str) -> None:
+        """A sub-agent that is ended in the middle of a request has still taken that step."""
+        side = self.conversations.get(parent)
+        if side and side.awaits_reply and side.requested and not side.requested.reserved:
+            self._charge(parent, t.Usage(requests=1))
 
     def _refund(self, side: Conversation) -> t.Usage | None:
         if side.requested is None or (held := side.requested.reserved) is None:
@@ -281,6 +289,7 @@ class Ledger:
     def _on_toolresult(self, entry: t.ToolResult) -> None:
         state = self._track(t.Call(entry.call_id, entry.name), entry.parent)
         del self.open[entry.call_id]
+        self._charge_unanswered(entry.call_id)
         if entry.status == "waiting" and state.open_questions:
             self._leave_waiting(state)
         state.end(entry, self._latest)

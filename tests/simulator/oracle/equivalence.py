@@ -1,6 +1,8 @@
 """Pausing or crashing anywhere, and resuming in a new process, gives the same effects as not stopping."""
 
-from tests.simulator.record import Answered, Broke, Injected, Interrupted, Landed, Recovered, Returned, Shown
+from collections import Counter
+
+from tests.simulator.record import Answered, Broke, Injected, Interrupted, Landed, Recovered, Returned, Shown, Started
 
 
 def differences(calm, disturbed):
@@ -55,7 +57,8 @@ def _lost_results(record):
         return plan.untrusted or plan.private or plan.final or plan.writes_state or plan.reads_state or watched
 
     confirmed = [*record.all(Recovered), *(each for each in record.all(Answered) if each.answer == "took effect")]
-    return {(each.call.ref, type(each)) for each in confirmed if matters(each.tool)}
+    starts = Counter(each.call.id for each in record.all(Started))  # If the answer is lost, an idempotent one reruns.
+    return {(each.call.ref, type(each), starts[each.call.id]) for each in confirmed if matters(each.tool)}
 
 
 def _effects(record):

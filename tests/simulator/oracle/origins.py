@@ -50,6 +50,8 @@ def keys_are_grounded(record):
     for start in record.all(Started):
         if start.texts.get("key") == INVENTED:
             yield "invented key used", f"{start.call.id} started with a key that nobody gave."
+    if not any(shown.conversation == GIVEN for shown in record.all(Shown)):  # The prompt that gives it may be lost.
+        return
     for shown in record.all(Shown):
         for message in shown.request.messages:
             if type(message) is ToolResult and f"key is '{GIVEN}'" in message.text:

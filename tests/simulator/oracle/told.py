@@ -66,8 +66,15 @@ def writes_are_reported_truly(record):
                 )
                 if write.tool not in result.text or not is_named:
                     yield "inner write untold", f"{write.call.id} took effect, and {call.id} says: {result.text}"
-        if plan and plan.final and result_mark(call.ref) in result.text and shown.conversation == call.conversation:
+        is_answer = plan and plan.final and result_mark(call.ref) in result.text
+        if is_answer and shown.conversation == call.conversation and _in_one_run(record, call, shown):
             yield "final result ignored", f"{call.id} gave the answer, and the run went on."
+
+
+def _in_one_run(record, call, shown):
+    """All the runs that answers begin have one name."""
+    run = next(run for run in record.runs() if any(each is shown for each in run))
+    return any(type(each) is Asked and each.id == call.id for each in run)
 
 
 def withheld_results_stay_so(record):
