@@ -94,24 +94,29 @@ class Checkpoints:
         # Git's objects do no harm, and a later commit may need them.
         names = [name for name in changed(before, after) if name in before.items or "/.git/objects/" not in f"/{name}"]
         names = [name for name in names if self._differs(name, now, before)]
-        kept = set() if force else turn.theirs.intersection(names)
-        touched = [name for name in names if not force and name not in kept and self._differs(name, now, after)]
-        if conflicts := [name for name in touched if not _is_index(name)]:
+        kept = set() if force else self._users_own(names, turn, after, now)
+        names = [name for name in names if name not in kept]
+        self._store.restore(names, before)
+        path.unlink()
+        said = [f"Put back: {_listed(names) or 'nothing'}"]
+        if left := [name for name in kept if not _is_index(name)]:
+            said.append(f"Left alone, since no tool was running when it changed: {_listed(left)}")
+        if any(_is_index(name) and self._differs(name, before, after) for name in kept):
+            said.append("What is staged is left alone, since you have changed it. See: git status")
+        if turn.lost:
+            said.append(f"Gone, and in no checkpoint: {_listed(turn.lost)}")
+        return said
+
+    def _users_own(self, names: list[str], turn: Turn, after: Snapshot, now: Snapshot) -> set[str]:
+        """The paths to leave alone. Raises `UsageError` if the user has since changed one of the agent's files."""
+        during = turn.theirs.intersection(names)
+        since = [name for name in names if name not in during and self._differs(name, now, after)]
+        if conflicts := [name for name in since if not _is_index(name)]:
             raise UsageError(
                 f"Nothing was undone, since you have changed {_listed(conflicts)} after that turn. "
                 "Add --force to lose those changes."
             )
-        kept.update(touched)
-        self._store.restore(names := [name for name in names if name not in kept], before)
-        path.unlink()
-        left = [name for name in kept if not _is_index(name)]
-        is_staged = any(_is_index(name) and self._differs(name, before, after) for name in kept)
-        return [
-            f"Put back: {_listed(names) or 'nothing'}",
-            *([f"Left alone, since no tool was running when it changed: {_listed(left)}"] if left else []),
-            *(["What is staged is left alone, since you have changed it. See: git status"] if is_staged else []),
-            *([f"Gone, and in no checkpoint: {_listed(turn.lost)}"] if turn.lost else []),
-        ]
+        return during.union(since)
 
     def _differs(self, name: str, one: Snapshot, other: Snapshot) -> bool:
         if one.state_of(name) == other.state_of(name):

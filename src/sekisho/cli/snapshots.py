@@ -84,9 +84,7 @@ class SnapshotStore:
 
     def staged(self, index: str, snapshot: Snapshot) -> set[str]:
         """What git's index held, apart from the times and sizes that it caches."""
-        if not (item := snapshot.items.get(index)):
-            return set()
-        checkout = (self.folder / index).parent.parent
+        checkout, item = (self.folder / index).parent.parent, snapshot.items[index]
         return _git_files(checkout, "--stage", GIT_INDEX_FILE=str(self.contents / item.content))
 
     def _item(self, name: str, status: os.stat_result, known: Item | None) -> Item:
