@@ -9,6 +9,7 @@ from tests.manual import assert_examples_run, program
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
+PAGES_WITH_A_PROGRAM = [page for page in PAGES if program(page) and page.name != "tutorial.md"]  # It has its own test.
 LINK = re.compile(r"\]\(([^)#:\s]*)(?:#([^)\s]+))?\)")
 
 
@@ -17,7 +18,7 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES_WITH_A_PROGRAM, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     assert_examples_run(page, tmp_path)
 
