@@ -2,12 +2,15 @@
 
 import asyncio
 import time
+import uuid
+from typing import Annotated
 
 import pytest
+from pydantic import Field
 
 from sekisho import Agent, Approve, Context, Harness, Reject, SekishoError, tool
 from sekisho.models import UnavailableError
-from sekisho.testing import ScriptedModel, audit, replay
+from sekisho.testing import ScriptedModel, audit, call, replay
 from tests.checks import assert_valid, statuses
 from tests.service.shop import obeying, refunder, support
 
@@ -61,6 +64,73 @@ def test_a_model_that_asks_again_does_not_get_a_second_refund():
     assert refunded == [900]
 
 
+def roles(result):
+    return {each.role: each.id for each in result.pending}
+
+
+def approve_all(agent, result):
+    while result.pending:
+        result = agent.resume(result.run_id, {each.id: Approve() for each in result.pending})
+
+
+@pytest.mark.parametrize("wait", [True, False])
+@pytest.mark.parametrize(("amount", "made"), [(900, [600]), (600, [600]), (700, [600, 700])])
+def test_nor_if_a_person_has_edited_the_call_that_waits(wait, amount, made):
+    class Manager(Harness):
+        def before_tool(self, call, ctx):
+            ctx.require_approval("Right amount?", role="manager", wait=wait)
+
+    agent = support(refunded := []).replace(harness=[Manager()])
+    asked = agent.run("refund 900", thread="t")
+    agent.resume(asked.run_id, {roles(asked)["manager"]: Approve(args={"amount": 600})})
+    approve_all(agent, agent.run(f"refund {amount}", thread="t"))
+    assert sorted(refunded) == made
+
+
+def test_nor_if_a_rule_rewrites_the_call_differently_each_time():
+    class Rate(Harness):
+        def before_tool(self, call, ctx):
+            return call.with_args(amount=ctx.state["in_dollars"]) if call.args["amount"] == 900 else None
+
+    agent = support(refunded := []).replace(harness=[Rate()])
+    agent.run("refund 900", thread="t", state={"in_dollars": 601})
+    approve_all(agent, agent.run("refund 900", thread="t", state={"in_dollars": 602}))
+    assert refunded == [601]
+
+
+def test_nor_if_an_argument_has_a_default_that_is_new_each_time():
+    @tool
+    def refund(amount: int, receipt: Annotated[str, Field(default_factory=lambda: uuid.uuid4().hex)]) -> None:
+        """Refund."""
+        refunded.append(amount)
+
+    refund.guard(lambda ctx: ctx.require_approval("Sure?", wait=False))
+    agent, refunded = Agent(obeying(), tools=[refund]), []
+    agent.run("refund 900", thread="t")
+    approve_all(agent, agent.run("refund 900", thread="t"))
+    assert refunded == [900]
+
+
+def test_a_workflow_that_is_under_way_is_no_repeat_of_one_that_waits():
+    move = mover(moved := [])
+
+    @tool(effect="workflow")
+    async def settle(ctx: Context) -> None:
+        """Settle."""
+        await ctx.call(move)
+
+    class AskAboutTheFirst(Harness):
+        def before_tool(self, call, ctx):
+            if call.id == "first":
+                ctx.require_approval("Sure?", role="staff", wait=False)
+
+    both = [call("settle").replace(id="first"), call("settle")]
+    agent = Agent(ScriptedModel(both, "Done."), tools=[settle], harness=[AskAboutTheFirst()])
+    paused = agent.run("Settle twice.")
+    assert sorted(each.call.name for each in paused.pending) == ["move", "settle"]
+    assert agent.resume(paused.run_id, {roles(paused)[""]: Approve()}).status == "done" and moved == [True]
+
+
 def test_the_customer_is_asked_now_and_two_other_roles_later():
     class Confirm(Harness):
         def before_tool(self, call, ctx):
@@ -69,7 +139,7 @@ def test_the_customer_is_asked_now_and_two_other_roles_later():
 
     agent = support(refunded := []).replace(harness=[Confirm()])
     paused = agent.run("refund 900", thread="t")
-    ids = {each.role: each.id for each in paused.pending}
+    ids = roles(paused)
     assert (paused.status, ids.keys()) == ("paused", {"", "auditor", "staff"})
     assert agent.resume(paused.run_id, {ids[""]: Approve()}).status == "done"
     half = agent.resume(paused.run_id, {ids["staff"]: Approve()})

@@ -13,6 +13,7 @@ from sekisho.gate.outcome import Allowed, Held, Judgement, LeftWaiting, Outcome,
 from sekisho.run import questions
 from sekisho.run.calls import Question
 from sekisho.run.run import Paused, log, pending_of
+from sekisho.run.waiting import is_waiting
 from sekisho.transcript import Verdict
 
 MAX_APPROVER_QUESTIONS = 100  # About one call. It stops an approver that says yes to a reason that keeps changing.
@@ -70,10 +71,10 @@ async def _decide(call: GatedCall) -> None:
 
 def _unless_repeat(call: GatedCall, judgement: Judgement) -> Outcome:
     """A call that the rules do not refuse may still be a second go at one that waits, or that may have happened."""
-    if isinstance(judgement, Allowed | Held) and call.from_model and not call.state.questions:
-        for earlier in call.scope.ledger.waiting.values():
-            if (earlier.state.call.name, earlier.state.call.args) == (call.tool.name, call.shown.args):
-                return LeftWaiting(["The same call was made before."])
+    ledger = call.scope.ledger
+    is_new = ledger.waiting and call.from_model and not (call.state.called or call.state.questions)
+    if is_new and isinstance(judgement, Allowed | Held) and is_waiting(ledger, call.asked, call.shown):
+        return LeftWaiting(["The same call was made before."])
     return recovery.unless_repeat(call) if isinstance(judgement, Allowed) else judgement
 
 

@@ -6,11 +6,13 @@ passes the gate like any other.
 """
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
+from sekisho.run.calls import CallState
 from sekisho.run.ledger import Ledger
 from sekisho.run.scope import AgentScope
-from sekisho.transcript import Entry, Reply, ToolResult, Verdict, begins_run
+from sekisho.transcript import Call, Entry, Reply, ToolResult, Verdict, begins_run
 
 ANSWERED = "[A call that was waiting for a person has had its answer. Report what comes of it.]"
 
@@ -24,6 +26,23 @@ def repeat_answered(scope: AgentScope) -> Reply | None:
     # The new ids are the same in a replay.
     calls = tuple(call.replace(id=hashlib.sha256(call.id.encode()).hexdigest()[:9]) for call in due)
     return scope.add(Reply(calls=calls, repeats=tuple(call.id for call in due)))
+
+
+def is_waiting(ledger: Ledger, asked: Call, judged: Call) -> bool:
+    """Whether a new call, as the model wrote it or as the rules left it, is one that already waits.
+
+    What the model wrote counts by itself, since a default or a rewrite may come out differently each time.
+    """
+    namesakes = (each for each in ledger.waiting.values() if each.asked.name == asked.name)
+    return any(each.asked.args == asked.args or judged.args in _versions(each.state) for each in namesakes)
+
+
+def _versions(state: CallState) -> Iterator[dict[str, Any]]:
+    """All the arguments that a call has had, and those of an edit that the gate has yet to take up."""
+    for question in state.questions:
+        yield question.call.args
+        if question.decision and question.decision.args:
+            yield question.call.args | question.decision.args
 
 
 def were_left_open(ledger: Ledger, keys: Collection[str]) -> bool:
