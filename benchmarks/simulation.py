@@ -1,16 +1,20 @@
 """The simulator, on seed after seed, until a number of calls have been through the gate.
 
-    python -m benchmarks.simulation [--calls 1000000] [--jobs 2] [--first-seed 0]
+    python -m benchmarks.simulation [--calls 1000000] [--jobs 2] [--first-seed 0] [--patience 300]
 
 A gated call is one that has a result in the journal at the end, whether it ran or was refused. Each seed is played
 twice, calmly and with its faults, and both count. The figures other than speed do not depend on `--jobs`.
+A seed with a violation is printed as soon as it is found.
 """
 
 import argparse
+import contextlib
+import gc
 import itertools
 import multiprocessing
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tests.simulator.generate import generate
@@ -18,7 +22,7 @@ from tests.simulator.oracle.equivalence import reason_to_differ
 from tests.simulator.record import Injected
 from tests.simulator.simulation import simulate
 
-SEEDS_PER_ROUND = 200
+SEEDS_PER_REPORT = 250
 
 
 class Summary(NamedTuple):
@@ -43,16 +47,41 @@ def summarise(seed: int) -> Summary:
     )
 
 
-def summaries(first_seed: int, calls: int, jobs: int) -> list[Summary]:
-    done = []
-    with multiprocessing.Pool(jobs) as pool:
-        for start in itertools.count(first_seed, SEEDS_PER_ROUND):
-            for summary in pool.imap(summarise, range(start, start + SEEDS_PER_ROUND), chunksize=5):
-                done.append(summary)
-                calls -= summary.calls
-                if calls <= 0:
-                    return done
-    raise AssertionError("The seeds never run out.")
+def spare_the_collector() -> None:
+    """A seed's objects mostly live until it ends, so looking for garbage among them sooner is time lost."""
+    gc.freeze()
+    gc.set_threshold(200_000)
+
+
+def each_summary(seed: int, jobs: int, patience: float) -> Iterator[Summary]:
+    """In the order of the seeds. One that hangs or raises counts as a violation, and new workers go on after it."""
+    while True:
+        with multiprocessing.Pool(jobs, spare_the_collector) as pool:
+            results = pool.imap(summarise, itertools.count(seed))
+            try:
+                while True:
+                    yield results.next(patience)
+                    seed += 1
+            except multiprocessing.TimeoutError:
+                problem = f"no end within {patience:g} s"
+            except Exception as error:
+                problem = f"the simulator raised {error!r}"
+        yield Summary(seed, 0, Counter(), {problem}, "a run broke off", 0.0)
+        seed += 1
+
+
+def until_enough(summaries: Iterable[Summary], calls: int) -> list[Summary]:
+    done, so_far, began = [], 0, time.monotonic()
+    for summary in summaries:
+        done.append(summary)
+        so_far += summary.calls
+        if summary.violations:
+            print(f"Seed {summary.seed}: {', '.join(sorted(summary.violations))}", flush=True)
+        if so_far >= calls:
+            break
+        if len(done) % SEEDS_PER_REPORT == 0:
+            print(f"Up to seed {summary.seed}: {so_far:,} calls in {time.monotonic() - began:,.0f} s", flush=True)
+    return done
 
 
 def print_counts(title: str, counts: Counter[str]) -> None:
@@ -66,8 +95,10 @@ def main() -> int:
     parser.add_argument("--calls", type=int, default=1_000_000)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--patience", type=float, default=300, help="seconds to wait for one seed")
     options = parser.parse_args()
-    done = summaries(options.first_seed, options.calls, options.jobs)
+    with contextlib.closing(each_summary(options.first_seed, options.jobs, options.patience)) as summaries:
+        done = until_enough(summaries, options.calls)
 
     calls, seconds = sum(each.calls for each in done), sum(each.cpu_seconds for each in done)
     print(f"Seeds {done[0].seed} to {done[-1].seed}: {calls:,} gated calls, {calls / seconds:,.0f} per CPU second")
@@ -81,7 +112,7 @@ def main() -> int:
             seeds[kind].append(summary.seed)
     print(f"\nSeeds with violations: {sum(bool(each.violations) for each in done):,}")
     for kind, found in sorted(seeds.items(), key=lambda item: (-len(item[1]), item[0])):
-        print(f"{len(found):>10,}  {kind} (seeds {', '.join(map(str, found[:5]))})")
+        print(f"{len(found):>10,}  {kind} (seeds {', '.join(map(str, found))})")
     return int(bool(seeds))
 
 
