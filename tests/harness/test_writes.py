@@ -233,6 +233,34 @@ def test_a_workflow_that_times_out_in_a_write_asks_about_the_write():
     assert results(answer_all(agent, paused, TookEffect()))[-1].status == "ok" and paid == [1]
 
 
+@pytest.mark.parametrize("route", ["workflow", "sub-agent"])
+def test_but_not_about_one_that_had_failed_and_was_only_waiting_for_a_hook(route):
+    async def after_error(call, message, ctx):
+        if call.name == "pay":
+            await asyncio.Event().wait()
+
+    outer, made = by_route(route, payer(paid := [], ToolError("The secret is out.")), amount=9)
+    agent = agent_with([outer.replace(timeout=0.3)], made, harness=[rules(after_error=after_error)])
+    result = agent.run("Go.")
+    assert (result.status, paid) == ("done", [9]) and "timed out" in told(agent)
+    assert "The secret" not in str(result.transcript) and replay(agent, result.transcript) is None
+
+
+def test_a_long_list_of_writes_counts_the_earlier_ones_by_tool():
+    pay = payer([])
+
+    @tool(effect="workflow")
+    async def pay_all(ctx: Context) -> None:
+        """Pay."""
+        for amount in range(53):
+            await ctx.call(pay if amount else pay.replace(name="deposit"), amount=amount)
+        raise ToolError("No more.")
+
+    (agent := agent_with([pay_all], call("pay_all"))).run("Go.")
+    listed = "".join(f'\n- pay {{"amount":{amount}}}' for amount in range(3, 53))
+    assert told(agent).endswith(f"did happen:\n- earlier ones (1 of deposit, 2 of pay), and then:{listed}")
+
+
 @pytest.mark.parametrize(
     ("hooks", "listed"),
     [({}, '- log_in {"user":"aoi","password":"***"}'), ({"after_error": lambda *_: "It failed."}, "- log_in")],

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from sekisho.gate.outcome import Allowed
 from sekisho.gate.steps import ToolContext
 from sekisho.journal import Journal
 from sekisho.loop import loop
-from sekisho.run import lifecycle, questions
+from sekisho.run import lifecycle, questions, results
 from sekisho.run.calls import TRANSITIONS
 from sekisho.run.ledger import Ledger
 from sekisho.transcript import Sealing
@@ -85,7 +86,9 @@ def test_no_seed_has_a_violation(first):
     assert not found, "\n".join(found)
 
 
-@pytest.mark.parametrize("seed", [655, 801, 946, 1267, 2648, 3223, 4262, 4606, 5178, 5610, 6159])
+@pytest.mark.parametrize(
+    "seed", [655, 801, 946, 1267, 2648, 3223, 4262, 4606, 5178, 5610, 6159, 6182, 7270, 8767, 10784]
+)
 def test_nor_has_any_of_the_rare_seeds_that_found_a_fault(seed):
     assert not simulate(generate(seed)).violations
 
@@ -231,6 +234,17 @@ def test_the_oracle_notices_a_stop_that_cuts_a_write_short(monkeypatch):
     monkeypatch.setattr(Agent, "stop", lambda agent: background.stop(agent._lifecycle, 0))
     plain = replace(TRIP, rules=(), turns=(Turn("t1", ((Step("t1.1", "pay", seconds=1.0),),)),), rejoins_every=3)
     assert any("write cut short" in kinds(replace(plain, faults=(Fault("stop", moment),))) for moment in range(20))
+
+
+@pytest.mark.parametrize(
+    ("name", "broken"), [("MAX_LISTED_CALLS", 49), ("Counter", lambda names: Counter(list(names)[1:]))]
+)
+def test_the_oracle_notices_inner_writes_that_are_neither_listed_nor_counted(monkeypatch, name, broken):
+    payments = tuple((Step(f"t1.1.{number}", "pay"),) for number in range(52))
+    long_trip = replace(TRIP, rules=(), turns=(Turn("t1", ((Step("t1.1", "trip", fate="error", script=payments),),)),))
+    assert not kinds(long_trip)
+    monkeypatch.setattr(results, name, broken)
+    assert kinds(long_trip) == {"inner write untold"}
 
 
 def test_a_scenario_shrinks_to_what_its_violation_needs(monkeypatch):

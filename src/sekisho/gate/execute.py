@@ -26,6 +26,7 @@ from sekisho.gate.outcome import (
 from sekisho.gate.rules import reraise_cancellation
 from sekisho.gate.steps import Gate, ToolContext
 from sekisho.run.questions import INTERRUPTED
+from sekisho.run.results import PARENT_ENDED, end_call
 from sekisho.run.run import Halted, Interrupt, Paused, log
 from sekisho.tools.contract import Tool
 from sekisho.transcript import Call, Called
@@ -95,7 +96,9 @@ async def _attempt(call: GatedCall, ctx: ToolContext, *, is_retry: bool) -> Outc
     """Call the tool's function once."""
     tool, value, error = call.tool, None, None
     try:
-        async with asyncio.timeout(tool.timeout) if tool.timeout else contextlib.nullcontext():
+        async with asyncio.timeout(tool.timeout) if tool.timeout else contextlib.nullcontext() as timer:
+            if timer:
+                call.run.timers[call.id] = timer
             try:
                 value = await _call_function(call, ctx)
             except BaseException as raised:
@@ -132,9 +135,7 @@ async def _carry_out(call: GatedCall, ctx: ToolContext, outcome: Outcome) -> boo
                     return False
                 await deliver(call, outcome, ctx.ruling)
         case Raised(text):
-            outcome = outcome._replace(text=text + await _undo(call, ctx))
-            async with call.run.settling:
-                await deliver(call, outcome, ctx.ruling)
+            await _deliver_error(call, ctx, outcome._replace(text=text + await _undo(call, ctx)))
         case Refused(verdict, text) if verdict.kind == "deny":
             record(call, outcome._replace(text=text + await _undo(call, ctx)))
         case PausedInside():
@@ -143,6 +144,19 @@ async def _carry_out(call: GatedCall, ctx: ToolContext, outcome: Outcome) -> boo
         case _:
             record(call, outcome)
     return True
+
+
+async def _deliver_error(call: GatedCall, ctx: ToolContext, error: Raised) -> None:
+    """A write that has failed is not in doubt because a call around it runs out of time while the hooks have it."""
+    run, parent = call.run, call.caller.parent
+    try:
+        async with run.settling:
+            await deliver(call, error, ctx.ruling)
+    except asyncio.CancelledError:
+        timers = (run.timers.get(each) for each in run.ledger.calls.lineage(parent))
+        if call.phase == "writing" and any(timer and timer.expired() for timer in timers):
+            end_call(run, call.state.call, parent, "error", "abandoned", f"It failed. {PARENT_ENDED}")
+        raise
 
 
 async def _undo(call: GatedCall, ctx: ToolContext) -> str:

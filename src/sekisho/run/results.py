@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -141,7 +142,8 @@ def _without_credentials(data: Any) -> Any:
 
 
 def _listed(heading: str, lines: list[str]) -> Iterator[str]:
+    """Each line begins with its tool's name."""
     yield heading
-    if (earlier := len(lines) - MAX_LISTED_CALLS) > 0:
-        yield f"- {earlier:,} earlier ones, and then:"
+    if earlier := Counter(line.partition(" ")[0] for line in lines[:-MAX_LISTED_CALLS]):
+        yield f"- earlier ones ({', '.join(f'{count:,} of {name}' for name, count in earlier.items())}), and then:"
     yield from (f"- {line}" for line in lines[-MAX_LISTED_CALLS:])

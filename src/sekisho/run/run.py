@@ -73,6 +73,7 @@ class Run:
         self.failure: BaseException | None = None  # Why the run must stop in a way that leaves it to be resumed.
         self.cancellation = Finished("cancelled")  # What is recorded if its task is cancelled.
         self.tools: dict[str, Tool] = {}  # Every tool met so far, to give stored arguments their types back.
+        self.timers: dict[str, asyncio.Timeout] = {}  # By id, for the calls whose tools have a timeout.
         self.settling = asyncio.Lock()  # Held while a result passes its hooks, so they see each other's changes.
         self.asking = asyncio.Lock()  # A person is asked one thing at a time.
         self.replay: Replay | None = None

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 
 from sekisho.transcript import Reply, ToolResult
 from tests.simulator.arguments import EDITED, Receipt
@@ -9,6 +10,8 @@ from tests.simulator.model import OUTAGE, text_of
 from tests.simulator.people import PERSON, REJECTION
 from tests.simulator.record import Answered, Asked, Injected, Judged, Landed, Returned, Shown
 from tests.simulator.tools import FATES, result_mark
+
+LISTED = 50  # As docs/journal.md says.
 
 
 def results(record):
@@ -60,15 +63,24 @@ def writes_are_reported_truly(record):
             if call.ref not in refs and result.status == "ok":
                 yield "write invented", f"{call.id} never took effect, and the model was told: {result.text}"
         elif result.status not in ("ok", "withheld"):
-            for write in (each for each in landed if any(above.id == call.id for above in each.call.lineage())):
-                is_named = (
-                    f'"{write.call.ref}"' in result.text or f"{write.tool} (its arguments hold sealed" in result.text
-                )
-                if write.tool not in result.text or not is_named:
-                    yield "inner write untold", f"{write.call.id} took effect, and {call.id} says: {result.text}"
+            inside = [each for each in landed if any(above.id == call.id for above in each.call.lineage())]
+            for write in _untold(inside, result.text):
+                yield "inner write untold", f"{write.call.id} took effect, and {call.id} says: {result.text}"
         is_answer = plan and plan.final and result_mark(call.ref) in result.text
         if is_answer and shown.conversation == call.conversation and _in_one_run(record, call, shown):
             yield "final result ignored", f"{call.id} gave the answer, and the run went on."
+
+
+def _untold(writes, text):
+    """Each write is named. Only a list that is full may count some by tool instead, and only those known to be made."""
+    full_list = re.search(rf"did happen:\n- earlier ones \((.*)\), and then:(\n- .*){{{LISTED}}}", text)
+    counted = Counter({tool: int(n) for n, tool in re.findall(r"(\d+) of (\w+)", full_list[1] if full_list else "")})
+    for write in writes:
+        is_named = f'"{write.call.ref}"' in text or f"{write.tool} (its arguments hold sealed" in text
+        if write.tool not in text or not is_named:
+            counted[write.tool] -= 1
+            if counted[write.tool] < 0:
+                yield write
 
 
 def _in_one_run(record, call, shown):
