@@ -16,7 +16,7 @@ from sekisho.models import Model
 from sekisho.sandbox import Python
 from sekisho.transcript import Entry, ToolResult
 
-# The file may come from anywhere, so even the first look at it is taken in the sandbox.
+# Prints the file's first rows for the prompt. The file may come from anywhere, so even this runs in the sandbox.
 FIRST_LOOK = """
 if name.lower().endswith((".xlsx", ".xlsm")):
     import pandas as pd
@@ -35,7 +35,7 @@ def charts(transcript: Sequence[Entry]) -> list[File]:
 
 
 class NeedsChart(Harness):
-    """A model may say that it drew a chart. This looks."""
+    """Accepts an answer only if the sandbox really returned a chart, whatever the model claims."""
 
     def before_finish(self, output: str, ctx: Context) -> None:
         if not charts(ctx.transcript):

@@ -1,8 +1,8 @@
-"""Let the model choose what to ping.
+"""A minimal agent: it diagnoses network problems, and chooses for itself what to ping.
 
     python examples/connectivity.py "Does this machine answer on its loopback address?"
 
-The model is SEKISHO_MODEL, or else the embedded one.
+The model is the one that SEKISHO_MODEL names, or else the embedded one.
 """
 
 import os
@@ -15,7 +15,7 @@ QUESTION = "Is this machine connected to the internet?"
 
 
 def build(model):
-    # How to read a ping, and what a host may look like, are in the tool's contract. The prompt has only the role.
+    # The ping tool validates the host and tells the model how to read its result, so the prompt needs only the role.
     return Agent(
         model,
         instructions="You diagnose network problems. Measure before you answer, and say what you measured.",
@@ -26,6 +26,7 @@ def build(model):
 
 if __name__ == "__main__":
     try:
-        print(build(os.environ.get("SEKISHO_MODEL") or "local").run(" ".join(sys.argv[1:]) or QUESTION).output)
+        agent = build(os.environ.get("SEKISHO_MODEL") or "local")
+        print(agent.run(" ".join(sys.argv[1:]) or QUESTION).output)
     except SekishoError as error:
         sys.exit(str(error))

@@ -1,6 +1,8 @@
-"""Code as an answer, with no tools: python examples/json_code.py "What is the 15th Fibonacci number?"
+"""Use a model and the sandbox directly, with no Agent and no tools.
 
-The model answers in JSON with a `code` field, and that code runs in the sandbox.
+    python examples/json_code.py "What is the 15th Fibonacci number?"
+
+The model answers in JSON with a `code` field, and that code runs in the sandbox. If it fails, the model tries again.
 """
 
 import os
@@ -27,14 +29,14 @@ def solve(problem: str, attempts: int = 3) -> str:
         try:
             program = Program.model_validate_json(reply.text)
         except ValueError as error:
-            problem = str(error)
+            failure = str(error)
         else:
             execution = sandbox.execute(program.code)
             if execution.status == "ok":
                 return execution.stdout.strip() or str(execution.value)
-            problem = str(execution.error)
-        messages += [reply, User(f"That failed. Try again.\n{problem}")]
-    raise SystemExit(f"No program worked in {attempts} attempts. The last failure:\n{problem}")
+            failure = str(execution.error)
+        messages += [reply, User(f"That failed. Try again.\n{failure}")]
+    raise SystemExit(f"No program worked in {attempts} attempts. The last failure:\n{failure}")
 
 
 if __name__ == "__main__":

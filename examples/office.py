@@ -25,7 +25,7 @@ DOCUMENTS = {
 records: list[str] = []
 
 
-# Rule 1 is advice, so it is given when it applies: the model reads it only right after a search that found nothing.
+# Rule 1 is advice, so it is an `evaluation`. The model is shown it only right after a search that found nothing.
 @tool(
     effect="read",
     usage="For questions on company rules.",

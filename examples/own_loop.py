@@ -1,6 +1,8 @@
-"""An agent loop of your own, on a bare model: python examples/own_loop.py "How many letters has checkpoint?"
+"""Write your own agent loop around a model, without Agent.
 
-No gate stands here, so validating arguments, limiting steps and catching errors are all yours.
+    python examples/own_loop.py "How many letters are in the word checkpoint?"
+
+Without Agent no guards run, and you must validate arguments, limit the steps and catch errors yourself.
 """
 
 import os
@@ -38,4 +40,4 @@ def answer(prompt: str, steps: int = 8) -> str:
 
 
 if __name__ == "__main__":
-    print(answer(" ".join(sys.argv[1:]) or "How many letters has the word checkpoint?"))
+    print(answer(" ".join(sys.argv[1:]) or "How many letters are in the word checkpoint?"))

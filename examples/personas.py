@@ -1,7 +1,9 @@
-"""Two personas in one conversation: python examples/personas.py "Should we rewrite the billing system?"
+"""Have one model play two people in a discussion, without Agent.
 
-A context is only a list, so each persona is given its own: its private brief, its own lines as replies, and the other's
-lines as prompts.
+    python examples/personas.py "Should we rewrite the billing system?"
+
+A model sees only the list of messages that you send it, so each persona gets its own list. That list has the persona's
+private instructions, its own lines as the model's replies, and the other's lines as the user's messages.
 """
 
 import os

@@ -1,12 +1,12 @@
-"""Reviewing a source tree against a checklist in two ways, to compare what each finds and what it costs.
+"""Review a source tree against a checklist in two ways, to compare what each finds and what it costs.
 
     python examples/review.py src
     python examples/review.py src --way explore --glob "*.js" --checklist checks.toml
 
-In the fixed loop, code decides what is read: each file goes to one specialist for each check, so nothing is skipped and
-the cost grows with the tree. The explorer decides for itself: it can follow a name across files, and can miss a file.
-Either way, code verifies that a finding quotes the line that it names. Whether that line is at fault is the model's
-opinion.
+With `--way loop`, code decides what is read. Each check has its own agent, which is run on every file, so nothing is
+skipped and the cost grows with the tree. With `--way explore`, one agent decides what to read. It can follow a name
+across files, but it can also miss a file. Either way, code verifies that a finding quotes the line that it names.
+Whether that line is really at fault is the model's opinion.
 
 The model is the one that SEKISHO_MODEL names, or else the embedded one.
 """
@@ -51,7 +51,7 @@ class Review:
     usage: Usage = field(default_factory=Usage)
 
     def meter(self, run_id: str, entry: Entry) -> None:
-        """As an observer, this also counts the replies of a run that ends in an error."""
+        """Add up usage. An observer does this, since a run that ends in an error has no `result.usage`."""
         if isinstance(entry, Reply):
             self.usage += entry.usage
 
@@ -76,7 +76,7 @@ class Tree:
             raise SekishoError(f"No file in {root} matches {glob}. Name another folder or glob.")
 
     def lines(self, file: str) -> list[str]:
-        """Counted as the read tools count them, which `splitlines` does not."""
+        """Split at newlines only, so that line numbers match the read tools'. `splitlines` splits at more."""
         try:
             return (self.workspace.root / file).read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
         except UnicodeDecodeError:
@@ -106,12 +106,12 @@ class Verified(Harness):
         places = [number for number, line in enumerate(lines, 1) if line.split() == finding.quote.split()]
         if finding.line in places:
             return None
-        # What the named line does say is not told: a model would copy it, and keep its claim.
+        # Do not say what the named line contains. The model would copy that as its quote and keep its false claim.
         return f"The quote is on line {places[0]}." if places else "No line of the file reads like the quote."
 
 
 class OneFile(Harness):
-    """The prompt is a file's name. The model is shown that file, and its findings are held to it."""
+    """Replaces the prompt, a file's name, with that file's numbered lines, and notes the name for `Verified`."""
 
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
@@ -154,7 +154,7 @@ def explore(model: str | Model, tree: Tree, checklist: Mapping[str, str] = CHECK
         name="explorer",
     )
     checks = "\n".join(f"{name}: {concern}" for name, concern in checklist.items())
-    # A map of one, so that an error comes back as an outcome, as it does in the loop.
+    # `map` returns an error where `run` would raise it, so both ways can report failures alike.
     (outcome,) = explorer.map([f"Review the {tree.glob} files for these checks.\n{checks}"], output=list[Finding])
     review.take("the tree", outcome)
     return review
@@ -198,7 +198,7 @@ def main() -> int:
         for way in [options.way] if options.way else WAYS:
             review = WAYS[way](model, tree, checklist, options.tokens)
             complete &= not review.gaps
-            for line in report(way, review):  # A model's words must not steer the terminal.
+            for line in report(way, review):  # Blank out any terminal escape codes that a model wrote.
                 print("".join(each if each.isprintable() else " " for each in line))
     except SekishoError as error:
         parser.error(str(error))

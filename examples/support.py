@@ -1,8 +1,10 @@
-"""A shop's support desk: python examples/support.py
+"""A shop's support desk as a web service, with customers, staff and approvals.
+
+    python examples/support.py
 
 It needs the `serve` extra, and no key. It prints a token for two customers and one member of staff. Open the page in a
 tab for each, and ask for a refund. The customer confirms a small one. A large one waits for staff while the
-conversation goes on. Stop or kill the server at any point: started again, it goes on, and pays once.
+conversation goes on. If you kill the server and start it again, runs continue, and no refund is paid twice.
 
 Its model is a few lines of pattern matching, unless SEKISHO_MODEL names a real one. The rules are the same for both.
 """
@@ -74,7 +76,8 @@ def list_orders(ctx: Context) -> list[dict[str, Any]]:
 def refund(order_id: str, dollars: Annotated[int, Field(gt=0)], ctx: Context) -> str:
     """Pay money back for an order."""
     with transaction(ctx.deps.database) as shop:
-        shop.execute("BEGIN IMMEDIATE")  # A guard binds one thread, and a customer can have two.
+        # The guard cannot stop two conversations from refunding one order at once, so check again under a lock.
+        shop.execute("BEGIN IMMEDIATE")
         if not shop.execute("SELECT 1 FROM refunds WHERE key = ?", [ctx.idempotency_key]).fetchone():
             if dollars > refundable(ctx.deps, order_id):
                 return f"Order {order_id} has been refunded in the meantime."
@@ -90,13 +93,14 @@ def refundable(account: Account, order_id: str) -> int:
 def policy(order_id: str, dollars: int, ctx: Context) -> None:
     if dollars > (most := refundable(ctx.deps, order_id)):
         ctx.deny(f"At most ${most} can be refunded to you for order {order_id}.")
-    elif most > STAFF_APPROVE_ABOVE:  # By the order, so that a refund cannot be split to stay under it.
+    elif most > STAFF_APPROVE_ABOVE:  # Goes by the order's value, so splitting a refund does not avoid staff.
         ctx.require_approval(f"The order is worth over ${STAFF_APPROVE_ABOVE}.", role="staff", wait=False)
     else:
         ctx.require_approval(f"Refund ${dollars} to your card?")
 
 
 def stand_in(request: ModelRequest) -> str | Call:
+    """Plays the model when SEKISHO_MODEL is not set."""
     last = request.messages[-1]
     if isinstance(last, ToolResult) and last.status == "waiting":
         return "I have asked our staff to approve that. You will see their answer here."

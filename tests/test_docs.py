@@ -8,7 +8,7 @@ import pytest
 from tests.manual import assert_examples_run, program
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md"])
 PAGES_WITH_A_PROGRAM = [page for page in PAGES if program(page) and page.name != "tutorial.md"]  # It has its own test.
 LINK = re.compile(r"\]\(([^)#:\s]*)(?:#([^)\s]+))?\)")
 
