@@ -25,7 +25,8 @@ class Reader(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder = folder
-        variables = environment(folder, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")  # The reader has none of our plugins.
+        # The reader's pytest has none of our plugins, and must not stop to clear out other sessions' temporary folders.
+        variables = environment(folder, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_DEBUG_TEMPROOT=str(folder))
         self._options = {"cwd": folder, "env": variables, "stdout": subprocess.PIPE, "text": True}
         python = shlex.quote(sys.executable)
         self._shell = f'python() {{ {python} "$@"; }}; pytest() {{ python -m pytest "$@"; }}'
