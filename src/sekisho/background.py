@@ -22,6 +22,7 @@ from sekisho.transcript import Delta, Entry, Printed, run_starts
 Opener = Callable[[Listener], AbstractAsyncContextManager[AgentScope]]
 
 _under_way: PerProcess[dict[tuple[Journal, str], "BackgroundRun"]] = PerProcess(dict)
+_starting: PerProcess[dict["BackgroundRun", Journal]] = PerProcess(dict)  # Their starts are not yet saved.
 _tasks: set[asyncio.Task[Any]] = set()  # An event loop does not keep its tasks alive.
 
 
@@ -47,6 +48,7 @@ class BackgroundRun:
                 self.scope, self._first = scope, max(run_starts(scope.ledger.entries))
                 _under_way.get()[journal, scope.run.id] = self
                 afterwards.callback(self._leave, (journal, scope.run.id))
+                _starting.get().pop(self, None)
                 self.began.set_result(scope.run.id)
                 return await run_to_result(scope)
 
@@ -56,6 +58,7 @@ class BackgroundRun:
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
         _tasks.discard(task)
+        _starting.get().pop(self, None)
         error = None if task.cancelled() else task.exception()
         if error and self.scope:
             log.error("Run %s failed. It can be resumed.", self.scope.run.id, exc_info=error)
@@ -87,6 +90,12 @@ class BackgroundRun:
     def _news(self) -> asyncio.Future[None]:
         self._sleepers.append(sleeper := asyncio.get_running_loop().create_future())
         return sleeper
+
+    async def wait_for_start(self) -> None:
+        """Wait until the run is under way, or has failed to start."""
+        if not self.began.done():
+            started_or_ended: list[asyncio.Future[Any]] = [self.began, self.task]
+            await asyncio.wait(started_or_ended, return_when=asyncio.FIRST_COMPLETED)
 
     async def events(self, after: int) -> AsyncIterator[tuple[int, Entry | Delta]]:
         """The saved entries past a position, each followed by the deltas that came after it, until the task ends."""
@@ -137,8 +146,8 @@ def _set(sleeper: asyncio.Future[None]) -> None:
 async def begin(journal: Journal, opener: Opener) -> str:
     """Give the run's id once it is under way, or raise what kept it from starting."""
     background = BackgroundRun(journal, opener)
-    started_or_ended: list[asyncio.Future[Any]] = [background.began, background.task]
-    await asyncio.wait(started_or_ended, return_when=asyncio.FIRST_COMPLETED)
+    _starting.get()[background] = journal
+    await background.wait_for_start()
     return background.began.result() if background.began.done() else background.task.result().run_id
 
 
@@ -173,15 +182,24 @@ async def follow(runs: Lifecycle, run_id: str, after: int) -> AsyncIterator[tupl
 
 
 async def stop(runs: Lifecycle, grace: float, run_id: str | None = None) -> None:
-    """Stop one of an agent's runs that this process is driving, or all of them."""
-    chosen = [
-        asyncio.wrap_future(asyncio.run_coroutine_threadsafe(each.stop(grace, by_client=bool(run_id)), each.loop))
-        for (journal, each_id), each in list(_under_way.get().items())
-        if journal is runs.journal and (each_id == run_id if run_id else _belongs_to(each, runs))
-    ]
-    await asyncio.gather(*chosen)
+    """Stop one of an agent's runs that this process is driving, or all of them.
 
+    A run that is still starting is first left to save its start, so that it can be resumed.
+    """
 
-def _belongs_to(background: BackgroundRun, runs: Lifecycle) -> bool:
-    started = background.scope.conversation.started if background.scope else None
-    return started is not None and started.agent == runs.config.name
+    def is_meant(background: BackgroundRun) -> bool:
+        if not (scope := background.scope):
+            return False
+        started = scope.conversation.started
+        return scope.run.id == run_id if run_id else started is not None and started.agent == runs.config.name
+
+    async def stop_if_meant(background: BackgroundRun) -> None:
+        await background.wait_for_start()
+        if is_meant(background):
+            await background.stop(grace, by_client=bool(run_id))
+
+    starting = [each for each, journal in list(_starting.get().items()) if journal is runs.journal]
+    running = [each for (journal, _), each in list(_under_way.get().items()) if journal is runs.journal]
+    chosen = dict.fromkeys([*starting, *filter(is_meant, running)])
+    stopping = [asyncio.run_coroutine_threadsafe(stop_if_meant(each), each.loop) for each in chosen]
+    await asyncio.gather(*map(asyncio.wrap_future, stopping))

@@ -94,6 +94,24 @@ async def test_stopping_lets_a_write_finish_and_starts_no_other(journal, how):
     assert statuses(await till.agent.aresume(run_id)) == [("pay", "ok")] * 2 and till.paid == [1, 2]
 
 
+@pytest.mark.parametrize("how", ["cancel", "stop"])
+async def test_stopping_reaches_a_run_whose_start_is_not_yet_saved(journal, how):
+    @tool(effect="read")
+    async def wait() -> None:
+        """Wait."""
+        await asyncio.Future()
+
+    agent = Agent(ScriptedModel(call("wait"), repeat=True), tools=[wait], journal=journal)
+    other = agent.replace(name="other")
+    starts = asyncio.gather(agent.start("Wait.", run_id="mine"), other.start("Wait.", run_id="other"))
+    await asyncio.sleep(0)
+    await (agent.cancel("mine") if how == "cancel" else agent.stop())
+    assert await starts == ["mine", "other"]
+    statuses_now = {run.run_id: run.status for run in await agent.journal.aruns()}
+    await other.stop()
+    assert statuses_now == {"mine": "cancelled", "other": "unfinished"}
+
+
 async def test_a_write_that_outlasts_its_grace_is_uncertain():
     till = Till()
     run_id = await till.agent.start("Pay.")
