@@ -59,6 +59,22 @@ def test_what_always_is_offered_for(command, offered):
     assert [" ".join(words) for words in prefixes.still_needed(command, []) or ()] == offered
 
 
+@pytest.mark.parametrize(
+    ("denied", "command", "is_refused"),
+    [
+        *(("git push", f"git {options} push", True) for options in ("", "-C .", "--no-pager -c a=b", "\\\n", "--bare")),
+        *(("git push", f"git -C {folder} push", True) for folder in ("'a b'", '"$(pwd)"', "$(pwd)", "`pwd`", "push")),
+        *(("git push", each, True) for each in ("/usr/bin/git push", "bash -c 'git -C . push'", "a=$(git 'push')")),
+        *(("git push", each, False) for each in ("git stash push", "git -C . commit -m push", "git -v; push", "legit")),
+        ("git push --force", "git push origin main --force", True),
+        ("git push --force", "git push && rm --force a", False),
+        ("./deploy.sh", "cd . && ./deploy.sh now", True),
+    ],
+)
+def test_a_denied_command_is_found_among_its_options(denied, command, is_refused):
+    assert prefixes.mentions(command, tuple(denied.split())) is is_refused
+
+
 def test_always_covers_a_prefix_and_a_rejection_has_its_reason(terminal, server):
     server.says(*(call("shell", command=each) for each in ("touch a", "touch b", "touch c; rm a")), "Done.")
     code = terminal("code", "Go.", width=120)

@@ -4,6 +4,7 @@ Only a small part of bash is understood: plain and quoted words, joined by ; && 
 anything else, such as a substitution, a variable or a redirection to a file, matches no prefix.
 """
 
+import itertools
 import re
 import shlex
 from collections.abc import Iterable
@@ -16,6 +17,9 @@ _TOKEN = re.compile(
     | (?P<word> (?: [\w@%+=:,./*?~^\[\]-] | '[^']*' | "[^"$`\\!]*" )++ ) (?! [<>] ) )""",
     re.VERBOSE,
 )
+_SEPARATORS = {";", "&", "|", "\n"}
+_BARE_WORD = re.compile(r"""[;&|\n] | [^\s;&|()<>`'"]+""", re.VERBOSE)
+_ARGUMENT = re.compile(r"""[;&|\n] | (?: "[^"]*" | '[^']*' | `[^`]*` | \$\([^()]*\) | [^\s;&|()<>`'"] )+""", re.VERBOSE)
 _PROGRAM = re.compile(r"[\w./+-]+")
 _SUBCOMMAND = re.compile(r"[a-z][a-z0-9:_-]*")
 _INTERPRETER = re.compile(r"(.*/)?(python[\d.]*|node|deno|bun|ruby|perl|(ba|z|da)?sh)")
@@ -58,9 +62,28 @@ def still_needed(command: str, prefixes: Iterable[Words]) -> list[Words] | None:
 
 
 def mentions(command: str, words: Words) -> bool:
-    """Whether the words stand together anywhere in a command, even one that is not understood."""
-    found = re.findall(r"""[^\s;&|()<>`'"]+""", command)
-    return any(tuple(found[start : start + len(words)]) == words for start in range(len(found)))
+    """Whether a command has these words in turn anywhere, even if the rest of it is not understood.
+
+    It is read twice. A quoted string may be one argument, as in `git -C "a b" push`, or a command, as after `bash -c`.
+    """
+    command = command.replace("\\\n", " ")
+    readings = (_ARGUMENT.findall(command), _BARE_WORD.findall(command))
+    return any(_has_in_turn([each.strip("'\"") for each in found], words) for found in readings)
+
+
+def _has_in_turn(found: list[str], words: Words) -> bool:
+    """Options and their values may stand between the words. A word that is an option may come after any arguments."""
+    matched: set[int] = set()  # How many of the words each partial match has so far.
+    for previous, word in itertools.pairwise(["", *found]):
+        longer = {count + 1 for count in matched if word == words[count]}
+        if words[0] in (word, word.rpartition("/")[2]):
+            longer.add(1)
+        if len(words) in longer:
+            return True
+        may_be_skipped = word.startswith("-") or previous.startswith("-")
+        unbroken = {count for count in matched if may_be_skipped or words[count].startswith("-")}
+        matched = set() if word in _SEPARATORS else longer | unbroken
+    return False
 
 
 def _prefix(words: Words) -> Words:
