@@ -93,6 +93,24 @@ def test_approving_twice_after_a_kill_makes_one_write(command, sign_in):
     assert tab.frames[1].evaluate("origin") == "null"
 
 
+def test_a_slow_reply_does_not_replace_a_newer_one(command, sign_in, tmp_path):
+    tab, held = sign_in(command().url, TOKEN), []
+    (tmp_path / "brake").touch()
+    tab.route("**/api/threads/*", lambda route: held.append((route, route.fetch())), times=1)
+    say(tab, do("linger"))
+    tab.locator("#stop").wait_for()
+    (tmp_path / "brake").unlink()
+    tab.get_by_text("The call is ok.").wait_for()
+    tab.locator("#send").wait_for()
+
+    [(route, while_running)] = held
+    tab.route("**/events", lambda route: None)  # So that a page that took the run for unfinished would stay so.
+    with tab.expect_request_finished(lambda request: request == route.request):
+        route.fulfill(response=while_running)
+    tab.evaluate("new Promise(done => setTimeout(done, 100))")
+    assert tab.locator("#send").is_visible()
+
+
 @pytest.fixture
 def support_desk(tmp_path):
     port = free_port()

@@ -7,6 +7,7 @@ import { questionCard } from "./question.js";
 export class Chat {
   #elements = new Map(); // By the id of a run, message or call.
   #version = "";
+  #refreshes = 0; // How many have begun. Their replies can arrive in any order, and only the latest one's counts.
   #following = null;
   #unsent = null;
   #left = new AbortController();
@@ -25,12 +26,13 @@ export class Chat {
 
   async refresh() {
     if (this.#following) return;
+    const number = ++this.#refreshes;
     const name = encodeURIComponent(this.thread);
     const [latest] = (await get(`runs?limit=1&thread=${name}`)).runs;
     const version = JSON.stringify(latest);
     if (!latest || version === this.#version) return;
     const { runs, questions } = await get(`threads/${name}`);
-    if (this.#following || this.#left.signal.aborted) return;
+    if (number !== this.#refreshes || this.#following || this.#left.signal.aborted) return;
     const last = runs.at(-1);
     this.#version = last.status === "unfinished" ? "" : version;
     this.#keepingAtEnd(() => {

@@ -9,6 +9,7 @@ const POLL_MS = 3000;
 const LISTED = 100;
 
 let me, chat, isOffline;
+let inboxRequests = 0;
 
 async function signIn() {
   try {
@@ -78,7 +79,9 @@ async function showRun(runId) {
 }
 
 async function showInbox() {
+  const number = ++inboxRequests;
   const { questions } = await get(`questions?limit=${LISTED}`);
+  if (number !== inboxRequests) return; // A slow reply would bring back a question that has been answered.
   const answered = async () => {
     await refresh();
     ($("questions").firstChild ?? $("inbox-title")).focus(); // Not a button: a second Enter must approve nothing.
