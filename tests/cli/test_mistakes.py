@@ -81,7 +81,7 @@ def test_a_wrong_key_is_not_shown_and_the_run_goes_on_once_it_is_mended(process,
     ran = process("run", "Hi.")
     assert (ran.code, ran.out, ran.err.count("\n")) == (1, "", 1)
     assert "Set OPENAI_API_KEY." in ran.err and "canary" not in ran.err and "\x1b" not in ran.err
-    assert sekisho(*ran.err.partition("To go on: sekisho ")[2].split())[:2] == (0, "Hello.\n")
+    assert sekisho(*ran.err.partition("To resume: sekisho ")[2].split())[:2] == (0, "Hello.\n")
 
 
 @pytest.mark.parametrize("command", cli.COMMANDS)

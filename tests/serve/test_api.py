@@ -153,7 +153,7 @@ async def test_a_stream_holds_a_connection_until_its_reader_leaves(serve):
     desk = await serve(limits=Limits(connections=1))
     run_id = await desk.start("ann", do("linger"))
     stream = await desk.client.get(f"{desk.url}/api/runs/{run_id}/events", headers={"cookie": "user=ann"})
-    assert await desk.refusal("ann", "/api/me") == (429, "connections")
+    assert await desk.refusal("ann", "/api/me") == (429, "connection_limit")
     stream.close()
     async with asyncio.timeout(30):
         while (await desk.ask("ann", "/api/me"))[0] != 200:

@@ -22,7 +22,7 @@ async def client():
 
 
 async def test_it_makes_a_token_and_answers_only_to_its_own_name(command, client):
-    server = command("--allow-host", "desk.test", token="")
+    server = command("--trusted-host", "desk.test", token="")
     token, desk = server.process.stdout.readline().removeprefix("Token: ").strip(), Desk(client, server.url)
     assert len(token) > 40 and (await desk.ok(token, "/api/me"))["operator"]
     for wrong in ("", token[:-1], "é"):

@@ -22,23 +22,23 @@ COMMANDS = {
     "code": "work on the current folder with a coding agent",
     "diff": "show what the coding agent's last turn changed",
     "undo": "take back what the coding agent's last turn changed",
-    "trust": "obey this project's sekisho.toml",
+    "trust": "allow this project's sekisho.toml to be used",
     "exec": "run a program in a sandbox",
     "runs": "list, export, import or delete runs",
-    "show": "look into a run",
-    "resume": "go on with a run that paused or was cut short",
+    "show": "inspect a run",
+    "resume": "resume a run, or answer its questions",
     "replay": "check a recorded run against today's code",
     "lint": "check the contracts of an agent's tools",
     "doctor": "check what works on this machine",
     "serve": "serve an agent over HTTP, with a page for chat and approvals",
-    "completion": "print a script for your shell's Tab key",
+    "completion": "print a Tab-completion script for bash or zsh",
     "worker": "carry out runs from a Temporal task queue",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
-    for stream in (sys.stdout, sys.stderr):  # An answer that the locale cannot spell is still an answer.
+    for stream in (sys.stdout, sys.stderr):  # Escape what the locale cannot encode, rather than fail.
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
     logging.getLogger("sekisho").addHandler(_WARNINGS)

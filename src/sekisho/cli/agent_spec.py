@@ -16,7 +16,7 @@ from typing import Any, Self
 import msgspec
 
 from sekisho import Agent, Context, File
-from sekisho.cli import attachments, config, env_file, grants, loading, places, servers
+from sekisho.cli import attachments, config, env_file, grants, loading, mcp_servers, places
 from sekisho.cli.failure import UsageError, as_usage_error
 from sekisho.context import Summarize, View
 from sekisho.journal import Journal, open_journal
@@ -27,7 +27,7 @@ FOLDER = "recipes"  # In the data folder. Released versions wrote there.
 
 
 class AgentSpec(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
-    """With neither `agent` nor `coder`, it makes the interpreter. Paths are relative to `folder`."""
+    """It makes the user's `agent`, or the `coder`, or else the default agent. Paths are relative to `folder`."""
 
     folder: str
     agent: str = ""
@@ -47,12 +47,11 @@ class AgentSpec(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         given, settings = vars(args), settings or config.Config()
         agent = given.get("agent") or ""
         return cls(
-            os.getcwd(),
-            agent and loading.absolute(agent),
-            None,
-            given.get("model") or ("" if agent else os.environ.get("SEKISHO_MODEL") or settings.model or "local"),
-            tuple(given.get("file", ())),
-            {limit: given[f"max_{limit}"] for limit in LIMITS if given.get(f"max_{limit}")},
+            folder=os.getcwd(),
+            agent=agent and loading.absolute(agent),
+            model=given.get("model") or ("" if agent else settings.default_model),
+            files=tuple(given.get("file", ())),
+            budget={limit: given[f"max_{limit}"] for limit in LIMITS if given.get(f"max_{limit}")},
             journal=given.get("journal") or "",
             mcp=settings.mcp,
             instructions=given.get("instructions") or "",
@@ -82,7 +81,7 @@ class AgentSpec(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         return list(self.__dict__["attached"])
 
     def build(self) -> tuple[Agent, Self]:
-        """The agent, and this spec with the journal that was settled on."""
+        """The agent, and a copy of this spec that names the journal which the agent got."""
         for path in filter(os.path.isfile, self.env_files):
             env_file.load(path)
         agent = self._base()
@@ -105,7 +104,7 @@ class AgentSpec(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
             agent = loading.load_agent(self.agent)
             return agent.replace(model=model_named(self.model)) if self.model else agent
         is_asking = self.coder is None or self.coder["ask"]
-        tools = list(servers.tools_of(self.mcp, ask=is_asking)) if self.mcp else []
+        tools = list(mcp_servers.tools_of(self.mcp, ask=is_asking)) if self.mcp else []
         if self.coder is not None:
             from sekisho.cli.coder import coder
 
@@ -124,7 +123,9 @@ class AgentSpec(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
             # As ASCII, which can spell a path that is not UTF-8.
             places.private_file(FOLDER, _file_name(run_id)).write_text(json.dumps(kept))
         except OSError as error:
-            logging.getLogger("sekisho").warning("This run's agent will have to be named to resume it: %s", error)
+            logging.getLogger("sekisho").warning(
+                "The options of this run were not saved, so `resume` will need --agent: %s", error
+            )
 
     @classmethod
     def load(cls, run_id: str) -> Self | None:

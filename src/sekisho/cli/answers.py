@@ -24,8 +24,8 @@ DETAILS = {"--approve": "--args", "--reject": "--reason", "--took-effect": "--re
 HELP = {
     "--approve": "let a call that needs approval run",
     "--reject": "refuse it; the model is told, and goes on",
-    "--took-effect": "an uncertain write did happen, so it is not repeated",
-    "--run-again": "an uncertain write did not happen, so it runs again",
+    "--took-effect": "say that an uncertain write did happen, so it is not repeated",
+    "--run-again": "say that an uncertain write did not happen, so it runs again",
 }
 BOOLEANS = {"y": True, "yes": True, "n": False, "no": False}
 
@@ -46,10 +46,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def from_flags(args: argparse.Namespace, questions: Questions, by: str) -> dict[str, AnyAnswer]:
-    """By the ids of their questions. A flag is good only for the kind of question that it answers."""
+    """The answers that the flags give, by question id. Each flag fits only its own kind of question."""
     answers: dict[str, AnyAnswer] = {}
     for flag, named, detail in _given(vars(args)):
-        question = _meant(flag, named, questions)
+        question = _question_for(flag, named, questions)
         answer = _answer(flag, question, detail, by)
         if answers.setdefault(question.id, answer) != answer:
             raise UsageError(f"Question {question.id}, about {question.call.name}, is given two answers. Choose one.")
@@ -87,8 +87,8 @@ def _answer(flag: str, question: Question, detail: Any, by: str) -> AnyAnswer:
     return Answer(value_for(question, detail), by=by)
 
 
-def _meant(flag: str, named: str | None, questions: Questions) -> Question:
-    """A question's own id stays good once it is closed, so that a command which is repeated changes nothing."""
+def _question_for(flag: str, named: str | None, questions: Questions) -> Question:
+    """A closed question is still found by its own id, so that repeating a command changes nothing."""
     if (question := questions.by_id.get(named or "")) and flag in FLAGS[question.verdict.kind]:
         return question
     fitting = [each for each in questions.open if flag in FLAGS[each.verdict.kind] and named in (None, each.call.id)]
@@ -118,7 +118,7 @@ def _warn_if_repeat(flag: str, question: Question, questions: Questions) -> None
 
 
 def _has_several_roles(flag: str, call_id: str, questions: Questions) -> bool:
-    """Answered ones count. Otherwise one person's command, run twice, would answer for the next role too."""
+    """Answered questions count, or else one person's command, run twice, would answer for the next role too."""
     return len({each.verdict.role for each in questions.by_call[call_id] if flag in FLAGS[each.verdict.kind]}) > 1
 
 

@@ -49,40 +49,43 @@ def read_bytes(path: str, limit: int) -> bytes:
     return data
 
 
-def attach(prompt: str, files: Sequence[File], own: Agent | None) -> tuple[str, list[File]]:
+def attach(prompt: str, files: Sequence[File], own_agent: Agent | None) -> tuple[str, list[File]]:
     """The prompt with what the model needs to know of the files, and the files that travel with it.
 
-    The interpreter's sandbox was made with the files. A user's `own` agent gets them with the prompt, and so in its
+    The interpreter's sandbox was made with the files. The user's `own_agent` gets them with the prompt, and so in its
     journal: for its sandbox if it has one, else as text.
     """
-    if own:
-        check(files, own)
-    in_sandbox = not own or _has_sandbox(own)
-    described = [preview(file) if in_sandbox or is_shown(file, own) else whole(file) for file in files]
-    return "\n\n".join([*described, prompt]), [file for file in files if is_shown(file, own) or (own and in_sandbox)]
+    if own_agent:
+        check(files, own_agent)
+    in_sandbox = not own_agent or _has_sandbox(own_agent)
+    described = [preview(file) if in_sandbox or is_shown(file, own_agent) else whole(file) for file in files]
+    sends_every_file = own_agent is not None and in_sandbox
+    return "\n\n".join([*described, prompt]), [file for file in files if sends_every_file or is_shown(file, own_agent)]
 
 
-def check(files: Sequence[File], own: Agent) -> None:
+def check(files: Sequence[File], own_agent: Agent) -> None:
     """Refuse what could not travel with a prompt to this agent."""
     if sum(len(file.data) for file in files) > MAX_JOURNALLED_BYTES:
         raise UsageError(
             f"Files for your own agent are kept in its journal, so the most is {MAX_JOURNALLED_BYTES >> 20} MB. "
             "Give larger ones to its sandbox: Python(files=[...])."
         )
-    for file in () if _has_sandbox(own) else files:
-        if not is_shown(file, own) and not fits_in_prompt(file):
+    if _has_sandbox(own_agent):
+        return
+    for file in files:
+        if not is_shown(file, own_agent) and not fits_in_prompt(file):
             raise UsageError(
                 f"Your agent has no sandbox, so {file.name} would go into the prompt, which takes only UTF-8 text "
                 f"of up to {HEAD_BYTES >> 10} KB. Add Python() to its tools."
             )
 
 
-def is_shown(file: File, own: Agent | None) -> bool:
+def is_shown(file: File, own_agent: Agent | None) -> bool:
     """Whether a model can be shown the file itself."""
     if file.is_image:
         return True
-    if own:
-        return own.model.file_tokens(file) is not None
+    if own_agent:
+        return own_agent.model.file_tokens(file) is not None
     return file.media_type == "application/pdf" and len(file.data) <= MAX_SHOWN_PDF_BYTES
 
 

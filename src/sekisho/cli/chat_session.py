@@ -1,4 +1,4 @@
-"""A thread held at the terminal, for `chat` and `code`. A method named do_X is the command /X."""
+"""A conversation at the terminal, for `chat` and `code`. A method named do_X is the command /X."""
 
 import argparse
 import collections
@@ -15,10 +15,10 @@ from sekisho.cli import attachments, options
 from sekisho.cli.agent_spec import AgentSpec, compacting, model_named
 from sekisho.cli.checkpoints import Checkpoints
 from sekisho.cli.driver import GO_ON, RunDriver, new_name
-from sekisho.cli.extras import Extras, mentioned_in
 from sekisho.cli.failure import Exit, UsageError, explain
 from sekisho.cli.keyboard import Keyboard
 from sekisho.cli.live import LiveView
+from sekisho.cli.next_prompt import NextPrompt, mentioned_in
 from sekisho.cli.outcome import explain_ending
 from sekisho.cli.progress import coloured_diff
 from sekisho.cli.questions import Questions
@@ -44,7 +44,7 @@ def add_thread(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--thread", type=options.name, metavar="NAME", help="a conversation to continue or begin")
     which.add_argument(
-        "-c", "--continue", dest="latest", action="store_true", help="continue this agent's last one in this folder"
+        "-c", "--continue", dest="latest", action="store_true", help="continue this folder's last conversation"
     )
 
 
@@ -70,12 +70,11 @@ class ChatSession:
         self._view = LiveView(self._screen, self._replies)
         self._driver = RunDriver(self._spec, self._screen, self._view, out)
         self._compact = self._leaving = False
-        self._extras, self._keyboard = Extras(self._spec), Keyboard(echo=self._screen.plain)
-        if (
-            self._driver.reviewer.is_interactive and not spec.agent
-        ):  # The user's own agent may read the terminal itself.
+        self._next_prompt, self._keyboard = NextPrompt(self._spec), Keyboard(echo=self._screen.plain)
+        # The user's own agent may read the terminal itself, so keys are not watched while it runs.
+        if self._driver.reviewer.is_interactive and not spec.agent:
             self._driver.keyboard = self._view.keyboard = self._keyboard
-            self._agent = self._agent.replace(context=[self._keyboard.give_way, *self._agent.context])
+            self._agent = self._agent.replace(context=[self._keyboard.stop_for_message, *self._agent.context])
 
     def run(self) -> int:
         """Talk until the input ends. With no terminal to ask at, the first turn that is not done ends it too."""
@@ -85,14 +84,14 @@ class ChatSession:
         with self._driver:
             self._greet()
             for text in prompts(self._commands(), self._keyboard.take_draft):
-                code = self._take(text)
+                code = self._handle(text)
                 while self._keyboard.entries and not self._leaving:
                     self._view.progress.block(entry := self._keyboard.entries.pop(0), "> ")
-                    code = self._take(entry)
+                    code = self._handle(entry)
                 if self._leaving or (code and not sys.stdin.isatty()):
                     break
         if self._agent.journal.durable and self._runs():
-            self._remark(f"Come back with --continue, or --thread {shlex.quote(self._thread)}")
+            self._remark(f"To continue this conversation, use --continue, or --thread {shlex.quote(self._thread)}")
         return Exit.DONE if sys.stdin.isatty() else code
 
     def _greet(self) -> None:
@@ -109,14 +108,14 @@ class ChatSession:
                 self._remark(f"It is {runs[0].status}.")
         self._screen.line()
 
-    def _take(self, text: str) -> Exit:
-        """One entry of the user's. Nothing that goes wrong in it ends the conversation."""
+    def _handle(self, text: str) -> Exit:
+        """Handle one prompt or command. An error in it is shown, and does not end the conversation."""
         try:
             if text.startswith("!") and sys.stdin.isatty():
-                self._extras.run(text[1:], self._screen)
+                self._next_prompt.run_command(text[1:], self._screen)
                 return Exit.DONE
             if not (command := re.fullmatch(r"/([a-z]+)(?: +(.*))?", text)):
-                return self._ask(text)
+                return self._send(text)
             return self._command(command[1], command[2] or "") or Exit.DONE
         except KeyboardInterrupt:
             if not self._keyboard.entries:
@@ -134,12 +133,12 @@ class ChatSession:
             if sys.stdin.isatty() and not self._leaving:
                 self._screen.line()
 
-    def _ask(self, text: str) -> Exit:
+    def _send(self, text: str) -> Exit:
         agent, spec, earlier = self._agent, self._spec, self._driver.run_id
         if self._compact:
             agent, spec = compacting(agent), spec.replace(compact=True)
         mentioned = mentioned_in(text) if sys.stdin.isatty() else []
-        text, added = self._extras.added_to(text, agent, mentioned)
+        text, added = self._next_prompt.complete(text, agent, mentioned)
         if mentioned:
             self._remark(f"Attached: {', '.join(mentioned)}")
         given: dict[str, Any] = {"thread": self._thread, "files": added}
@@ -151,10 +150,10 @@ class ChatSession:
         finally:
             if self._driver.run_id != earlier:  # Else the turn never began.
                 self._is_first_turn = self._compact = False
-                self._extras.clear()
+                self._next_prompt.clear()
 
     def _conclude(self, result: Result[Any]) -> Exit:
-        if result.status == "done" and not self._was_said(result):
+        if result.status == "done" and not self._answer_was_shown(result):
             self._replies.line(as_text(result.output))
         if result.status == "paused" and self._driver.reviewer.is_interactive:
             self._remark("Left undecided. /resume asks again; a new prompt drops it.")
@@ -168,8 +167,8 @@ class ChatSession:
         self._remark(turn if turn == total else f"{turn}  (in all: {total})")
         return Exit[result.status.upper()]
 
-    def _was_said(self, result: Result[Any]) -> bool:
-        """It was not if a final tool gave the answer, or a hook changed it."""
+    def _answer_was_shown(self, result: Result[Any]) -> bool:
+        """Whether the answer is on the screen already. It is not if a final tool gave it, or a hook changed it."""
         last = next(each for each in reversed(result.transcript) if isinstance(each, Reply) and not each.parent)
         said = self._view.last_reply
         return not last.calls and (not isinstance(result.output, str) or result.output.strip() == said.strip())
@@ -194,7 +193,7 @@ class ChatSession:
         return method(argument) if argument else method()
 
     def do_context(self) -> None:
-        """what filled the last request"""
+        """show what filled the last request"""
         transcript = self._agent.journal.transcript(thread=self._thread) if self._runs() else ()
         if not (last := collections.deque((step for step in steps(transcript) if not step.parent), maxlen=1)):
             return self._remark("Nothing has been sent yet.")
@@ -204,42 +203,41 @@ class ChatSession:
         return None
 
     def do_tools(self) -> None:
-        """the agent's tools"""
+        """list the agent's tools"""
         rows = [(tool.name, (tool.effect, "dim"), tool.summary) for tool in self._agent.tools]
         self._screen.table(("TOOL", "EFFECT", "SUMMARY"), rows)
 
     def do_model(self, name: str = "") -> None:
-        """the model; with a name, change it and keep the conversation"""
+        """show the model or, with a name, switch to it and keep the conversation"""
         if name:
             self._agent, self._spec = self._agent.replace(model=model_named(name)), self._spec.replace(model=name)
         self._remark(f"The model is {self._agent.model.name}.")
 
     def do_compact(self) -> None:
-        """send a summary in place of the conversation so far"""
+        """replace the conversation so far by a summary"""
         self._compact = True
         self._remark("The conversation will be summarised with your next prompt.")
 
     def do_resume(self) -> Exit:
-        """go on with a turn that was stopped, failed, exhausted or left undecided"""
+        """resume a turn that was stopped, failed, exhausted or left undecided"""
         runs = self._runs()
         if runs and runs[0].status == "exhausted":
-            return self._ask(GO_ON)
+            return self._send(GO_ON)
         is_over = runs and runs[0].status in ("done", "terminated")
         if not runs or (is_over and not Questions(self._agent.journal.transcript(thread=self._thread)).open):
-            raise UsageError("There is no turn to go on with.")
+            raise UsageError("There is no turn to resume.")
         return self._conclude(self._driver.resume(self._agent, self._spec, runs[0].run_id, {}))
 
     def do_attach(self, path: str = "") -> None:
         """send a file or an image with your next prompt"""
         if not path:
             raise UsageError("Name a file after /attach.")
-        self._extras.attach(
-            path.strip("'\""), self._agent
-        )  # A terminal quotes the name of a file that is dropped on it.
+        unquoted = path.strip("'\"")  # A terminal quotes the name of a file that is dropped on it.
+        self._next_prompt.attach(unquoted, self._agent)
         self._remark("It goes with your next prompt.")
 
     def do_diff(self) -> None:
-        """what the last turn changed"""
+        """show what the last turn changed"""
         for line in coloured_diff(Checkpoints(Path(self._spec.folder)).diff()):
             self._screen.line(line)
 
@@ -248,18 +246,18 @@ class ChatSession:
         if flag not in ("", "--force"):
             raise UsageError("/undo takes only --force after it.")
         lines = Checkpoints(Path(self._spec.folder)).undo(force=bool(flag))
-        self._extras.news.append(f"[I undid a turn of yours. {'. '.join(lines)}]")
+        self._next_prompt.notes.append(f"[I undid a turn of yours. {'. '.join(lines)}]")
         for line in lines:
             self._remark(line)
 
     def do_new(self) -> None:
         """begin another conversation"""
         self._thread, self._is_first_turn, self._compact = new_name(), True, False
-        self._extras.clear()
+        self._next_prompt.clear()
         self._remark("This is a new conversation.")
 
     def do_help(self) -> None:
-        """these commands, and the keys"""
+        """list these commands, and the keys"""
         self._screen.table(("", ""), (self._commands() | KEYS).items())
 
     def do_exit(self) -> None:

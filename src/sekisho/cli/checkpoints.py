@@ -17,7 +17,7 @@ import msgspec
 from sekisho import SekishoError
 from sekisho.cli import places
 from sekisho.cli.failure import UsageError, explain
-from sekisho.cli.snapshots import REBUILT, Item, Snapshot, SnapshotStore, is_gits
+from sekisho.cli.snapshots import REBUILDABLE, Item, Snapshot, SnapshotStore, is_in_git_folder
 from sekisho.cli.text import counted
 from sekisho.transcript import Called, ToolResult
 
@@ -28,14 +28,14 @@ CLOCK_SLACK_SECONDS = 0.02  # A file's times come from a coarser clock.
 
 
 class Turn(msgspec.Struct):
-    """`after` is None until the turn has ended, and for good if its process was killed.
+    """`after` is None until the turn has ended, and stays so if its process was killed.
 
-    `theirs` are the paths that someone else changed meanwhile, and `lost` those that went and that no snapshot has.
+    `users_changes` are the paths that changed while no tool ran. `lost` are deleted paths that no snapshot holds.
     """
 
     before: Snapshot
     after: Snapshot | None = None
-    theirs: set[str] = set()
+    users_changes: set[str] = set()
     lost: list[str] = []
 
 
@@ -81,11 +81,11 @@ class Checkpoints:
         """The lines of a unified diff of the last turn that changed anything."""
         _, turn, after = self._last_turn()
         before = turn.before
-        names = [name for name in changed(before, after) if name not in turn.theirs]
-        for name in (name for name in names if not is_gits(name)):
+        names = [name for name in changed(before, after) if name not in turn.users_changes]
+        for name in (name for name in names if not is_in_git_folder(name)):
             yield from self._diff_of(name, before.items.get(name), after.items.get(name))
-        if gits := sum(map(is_gits, names)):
-            yield f"{counted(gits, 'path')} in .git changed."
+        if in_git := sum(map(is_in_git_folder, names)):
+            yield f"{counted(in_git, 'path')} in .git changed."
 
     def undo(self, *, force: bool = False) -> list[str]:
         """Take back that turn, and say what was put back and what was not. A path that it did not change stays."""
@@ -94,7 +94,7 @@ class Checkpoints:
         # Git's objects do no harm, and a later commit may need them.
         names = [name for name in changed(before, after) if name in before.items or "/.git/objects/" not in f"/{name}"]
         names = [name for name in names if self._differs(name, now, before)]
-        kept = set() if force else self._users_own(names, turn, after, now)
+        kept = set() if force else self._to_leave_alone(names, turn, after, now)
         names = [name for name in names if name not in kept]
         self._store.restore(names, before)
         path.unlink()
@@ -107,9 +107,9 @@ class Checkpoints:
             said.append(f"Gone, and in no checkpoint: {_listed(turn.lost)}")
         return said
 
-    def _users_own(self, names: list[str], turn: Turn, after: Snapshot, now: Snapshot) -> set[str]:
+    def _to_leave_alone(self, names: list[str], turn: Turn, after: Snapshot, now: Snapshot) -> set[str]:
         """The paths to leave alone. Raises `UsageError` if the user has since changed one of the agent's files."""
-        during = turn.theirs.intersection(names)
+        during = turn.users_changes.intersection(names)
         since = [name for name in names if name not in during and self._differs(name, now, after)]
         if conflicts := [name for name in since if not _is_index(name)]:
             raise UsageError(
@@ -144,16 +144,21 @@ class Checkpoints:
         _write(self._home / "latest.json", Turn(turn.after))
         names = changed(turn.before, turn.after)
         folder, after = self._store.folder, turn.after
-        turn.theirs = {name for name in names if name in after.items and times.was_idle_at(_changed_at(folder / name))}
-        if all(map(_is_index, filter(is_gits, turn.theirs))):  # To stage something changes more of .git than that.
-            turn.theirs = {name for name in turn.theirs if not is_gits(name)}
+        turn.users_changes = {
+            name for name in names if name in after.items and times.was_idle_at(_changed_at(folder / name))
+        }
+        # A change to git's index alone comes from a command such as `git status`. Staging changes more of .git.
+        if all(map(_is_index, filter(is_in_git_folder, turn.users_changes))):
+            turn.users_changes = {name for name in turn.users_changes if not is_in_git_folder(name)}
         gone = (name for name in turn.before.skipped if not os.path.lexists(folder / name))
-        turn.lost = [name for name in gone if os.path.basename(name) not in REBUILT]
-        if not times.spans or (all(map(_is_index, names)) and not turn.lost):
+        turn.lost = [name for name in gone if os.path.basename(name) not in REBUILDABLE]
+        has_changed_anything = turn.lost or not all(map(_is_index, names))
+        if not (times.spans and has_changed_anything):
             path.unlink()
             return
         _write(path, turn)
-        if (paths := self._paths())[MAX_TURNS + MAX_TURNS // 2 :]:  # In batches, as it reads every checkpoint.
+        # Old turns are dropped in batches, since dropping any reads every checkpoint.
+        if len(paths := self._paths()) > MAX_TURNS + MAX_TURNS // 2:
             self._forget(paths[:-MAX_TURNS])
 
     def _forget(self, paths: list[Path]) -> None:
@@ -206,13 +211,13 @@ def _is_folder(item: Item | None) -> bool:
 
 
 def _is_index(name: str) -> bool:
-    """Even `git status` rewrites it."""
+    """Whether this is git's index, which even `git status` rewrites."""
     return f"/{name}".endswith("/.git/index")
 
 
 def _listed(names: list[str]) -> str:
-    """A folder stands for what is in it."""
-    every = {".git" if is_gits(name) else name for name in names}
+    """Up to ten names, for a message. Paths inside a listed folder are left out."""
+    every = {".git" if is_in_git_folder(name) else name for name in names}
     shown = sorted(name for name in every if os.path.dirname(name) not in every)
     return ", ".join(shown[:10]) + (f" and {len(shown) - 10:,} more" if shown[10:] else "")
 

@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PATH",
-        help="what it must not change, such as the tests (repeatable)",
+        help="a path that the agent must not change, such as the tests (repeatable)",
     )
     parser.add_argument(
         "-y", "--yes", action="store_true", help="ask only about what could run outside the sandbox, such as git hooks"

@@ -34,27 +34,31 @@ def coder(
     deny: Sequence[str] = (),
     protect: Sequence[str] = (),
     skills: Sequence[str] = (),
-    inspect: bool = False,
+    with_read_only_shell: bool = False,
     briefing: str = "",
     guarded_tools: Sequence[Tool] = (),
     **grants: Any,
 ) -> Agent:
-    """A coding agent for one folder. `grants` are options of its shell, and `inspect` adds the read-only one."""
+    """A coding agent for one folder. `grants` are options of its shell, and `guarded_tools` ask for their own approval.
+
+    `verify`, `allow`, `deny` and `protect` are the rules of a config file, and `briefing` is added to the instructions.
+    """
     workspace, known_skills = Workspace(folder), Skills(*filter(Path.is_dir, map(Path, skills)))
     root, protected = workspace.root, [Path(path) for path in protect]
     settings = [path.resolve() for path in [config.project_file(root)] if path]
     shell: dict[str, Any] = LIMITS | grants
     shell["read"] = [*grants.get("read", ()), *(path for path in known_skills.folders if root not in path.parents)]
     shell["read_only"] = [path for path in protected + settings if path.exists() and path.is_relative_to(root)]
-    allow = [*allow, *(tool.name for tool in guarded_tools)]  # They ask for themselves.
+    allow = [*allow, *(tool.name for tool in guarded_tools)]
     harness: list[Harness] = [OffLimits(root, protected, deny), *([AskFirst(workspace, allow)] if ask else [])]
-    listed = shell.get("network", False)
-    if isinstance(listed, list) and "*" in listed:
-        harness.append(AskAboutHosts(listed := [host for host in listed if host != "*"]))
+    granted_hosts = shell.get("network", False)
+    if isinstance(granted_hosts, list) and "*" in granted_hosts:  # Any other host can be reached, after a question.
+        granted_hosts = [host for host in granted_hosts if host != "*"]
+        harness.append(AskAboutHosts(granted_hosts))
     if verify:
-        harness.append(VerifyCommand(verify, Shell(workspace=root, **shell | {"network": listed})))
+        harness.append(VerifyCommand(verify, Shell(workspace=root, **shell | {"network": granted_hosts})))
     notes = project_notes(root, [Path(path).resolve() for path in shell.get("hidden", ())])
-    shells = [workspace.shell(**shell), *([read_only_shell(root, shell)] if inspect else [])]
+    shells = [workspace.shell(**shell), *([read_only_shell(root, shell)] if with_read_only_shell else [])]
     return Agent(
         model,
         name="coder",

@@ -1,4 +1,4 @@
-"""The user's config file and the project's. Anyone may have written the project's, so it counts only once trusted."""
+"""The user's config file and the project's. Anyone may have written the latter, so it is used only once trusted."""
 
 import hashlib
 import logging
@@ -67,18 +67,22 @@ class Config(_Table):
     rules: Rules = msgspec.field(default_factory=Rules)
     mcp: dict[str, McpServer] = {}
 
+    @property
+    def default_model(self) -> str:
+        return os.environ.get("SEKISHO_MODEL") or self.model or "local"
+
 
 def load(folder: Path) -> Config:
     """The project's settings laid over the user's. Lists add up."""
     settings: dict[str, Any] = {}
     if (own := places.config_folder() / "config.toml").exists():
         settings = parse(own, read(own))
-    if (path := project_file(folder)) and _is_to_be_obeyed(path, content := read(path)):
-        theirs = parse(path, content)
-        if path.parent != folder and (verify := theirs.get("rules", {}).get("verify")):
-            theirs["rules"]["verify"] = f"cd {shlex.quote(str(path.parent))} && {verify}"
-        servers = settings.get("mcp", {}) | theirs.get("mcp", {})
-        settings = merged(settings, theirs) | {"mcp": servers}
+    if (path := project_file(folder)) and _confirm_trust(path, content := read(path)):
+        project = parse(path, content)
+        if path.parent != folder and (verify := project.get("rules", {}).get("verify")):
+            project["rules"]["verify"] = f"cd {shlex.quote(str(path.parent))} && {verify}"
+        servers = settings.get("mcp", {}) | project.get("mcp", {})
+        settings = merged(settings, project) | {"mcp": servers}
     return msgspec.convert(settings, Config)
 
 
@@ -124,7 +128,8 @@ def show(path: Path, content: bytes, screen: Screen) -> None:
     screen.quote(exact(content.decode("utf-8-sig").replace("\r\n", "\n")).rstrip().split("\n"), "  │ ")
 
 
-def _is_to_be_obeyed(path: Path, content: bytes) -> bool:
+def _confirm_trust(path: Path, content: bytes) -> bool:
+    """Whether the user has trusted this content. If they have not and there is a terminal, they are asked."""
     from sekisho.cli.review import choose
 
     record = places.data_folder() / "trusted" / _digest(os.fsencode(path))
@@ -137,7 +142,9 @@ def _is_to_be_obeyed(path: Path, content: bytes) -> bool:
         if choose(screen, "Trust it?", {"y": "yes", "n": "no"}) == "y":
             trust(path, content)
             return True
-    logging.getLogger("sekisho").warning("%s is ignored until you trust it as it is now: sekisho trust", path)
+    logging.getLogger("sekisho").warning(
+        "%s is ignored, because it is new or has changed. To use it, run: sekisho trust", path
+    )
     return False
 
 

@@ -5,7 +5,6 @@ No model is contacted. The exit code is 1 if the Python sandbox, the model or th
 
 import argparse
 import importlib.util
-import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from sekisho import SekishoError
-from sekisho.cli import config, options, places
+from sekisho.cli import config, options, places, provider_keys
 from sekisho.cli.agent_spec import journal_at, model_named
 from sekisho.cli.failure import Exit, explain
 from sekisho.cli.screen import Screen
@@ -34,14 +33,6 @@ EXTRAS = {
     "mcp": ("mcp", "tools from MCP servers"),
     "azure": ("azure", "signing in to Azure"),
 }
-# A provider needs one of these. A server of the user's own may want no key.
-KEYS = {
-    "openai": ("OPENAI_API_KEY", "OPENAI_BASE_URL"),
-    "chat": ("OPENAI_API_KEY", "OPENAI_BASE_URL"),
-    "anthropic": ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL"),
-    "azure": ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
-    **{vendor: (f"{vendor.upper()}_API_KEY",) for vendor in ("deepseek", "gemini", "groq", "mistral", "openrouter")},
-}
 ESSENTIAL = {("python", "runs"), ("setup", "model"), ("setup", "journal")}
 
 
@@ -57,7 +48,7 @@ def main(args: argparse.Namespace) -> int:
         "javascript": list(_sandbox(JavaScript(), "console.log(6 * 7)")),
         "shell": list(_sandbox(Shell(), "echo $((6 * 7))")) + _workspace_guards(),
         "setup": [
-            _model(args.model or os.environ.get("SEKISHO_MODEL") or config.load(Path.cwd()).model or "local"),
+            _model(args.model or config.load(Path.cwd()).default_model),
             _journal(args.journal),
         ],
         "extras": [_extra(name, *about) for name, about in EXTRAS.items()],
@@ -97,7 +88,7 @@ def _model(name: str) -> Guard:
         if not importlib.util.find_spec("mistralrs"):
             return Guard("model", False, f"{name} has no engine", f"{_install('local')} Or set SEKISHO_MODEL.")
         return Guard("model", True, f"{model.name}, {'ready' if model.context_window else 'fetched at its first use'}")
-    if (variables := KEYS.get(name.partition(":")[0])) and not any(map(os.environ.get, variables)):
+    if variables := provider_keys.missing_for(name):
         return Guard("model", False, f"{name}, with no key", f"Set {' or '.join(variables)}.")
     return Guard("model", True, f"{name}, not contacted")
 

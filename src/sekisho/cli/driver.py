@@ -1,8 +1,7 @@
-"""Driving runs from a terminal: following their events, and putting to a person whatever they pause on."""
+"""Driving runs from a terminal: following their events, and asking a person whatever they pause on."""
 
 import asyncio
 import contextlib
-import os
 import secrets
 import sys
 from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from sekisho import Agent, Answer, Approve, File, Reject, Result, SekishoError, TookEffect
-from sekisho.cli import outputs
+from sekisho.cli import outputs, provider_keys
 from sekisho.cli.agent_spec import AgentSpec
 from sekisho.cli.answers import AnyAnswer, login_name
 from sekisho.cli.checkpoints import Checkpoints, WorkingTimes
@@ -27,13 +26,6 @@ from sekisho.toolkit import Workspace
 from sekisho.transcript import Delta, Entry, Printed, Resumed, Started, ToolResult
 
 GO_ON = "Go on from where you stopped."
-HOSTED = {
-    "OPENAI_API_KEY": "openai:gpt-5",
-    "ANTHROPIC_API_KEY": "anthropic:NAME",
-    "AZURE_OPENAI_API_KEY": "azure:NAME",
-} | {
-    f"{vendor.upper()}_API_KEY": f"{vendor}:NAME" for vendor in ("deepseek", "gemini", "groq", "mistral", "openrouter")
-}
 
 
 class RunDriver:
@@ -48,7 +40,7 @@ class RunDriver:
         self.saved: list[Path] = []
         self.run_id = ""  # Of the latest run that began.
         self._view, self._out = view, out
-        self._spec: AgentSpec | None = None  # To save for a run that an answer begins.
+        self._spec: AgentSpec | None = None  # Saved again if an answer begins a new run.
         self._events_seen = 0
         self._working: WorkingTimes | None = None
         self._files: list[File] = []
@@ -96,24 +88,28 @@ class RunDriver:
             self.saved = outputs.save(files, self._out, self.screen) if self._out else []
 
     def _mention_hosted_model(self) -> None:
-        if key := next(filter(os.environ.get, HOSTED), None):
-            remedy = f"{key} is set: to use that instead, press Ctrl-C and give --model {HOSTED[key]}"
+        if found := provider_keys.first_set():
+            key, model = found
+            remedy = f"{key} is set: to use that instead, press Ctrl-C and give --model {model}"
             self.screen.line((f"The local model is a 3.4 GB download. {remedy}", "yellow"))
 
     def _ask_until_settled(self, agent: Agent, result: Result[Any], *, deferred_too: bool = False) -> Result[Any]:
+        """Ask and resume in turn, until the run has no question or the person leaves one for later."""
         answers: dict[str, AnyAnswer] = {}
-        goes_on = self.reviewer.is_interactive
-        while goes_on:
-            goes_on = self._ask([each for each in pending_in(result) if deferred_too or not each.is_deferred], answers)
+        keep_asking = self.reviewer.is_interactive
+        while keep_asking:
+            keep_asking = self._ask(
+                [each for each in pending_in(result) if deferred_too or not each.is_deferred], answers
+            )
             if not answers:
                 break
             try:
                 result, answers, deferred_too = self._resume(agent, result.run_id, answers), {}, False
-            except UsageError as error:  # None was taken, so those that may be at fault are asked for again.
+            except UsageError as error:  # No answer was taken. Ask again for those whose value may be at fault.
                 if not any(map(_carries_value, answers.values())):
                     raise
                 self.screen.line((one_line(str(error)), "red"))
-                answers, goes_on = {key: each for key, each in answers.items() if not _carries_value(each)}, True
+                answers, keep_asking = {key: each for key, each in answers.items() if not _carries_value(each)}, True
         return result
 
     def _resume(self, agent: Agent, run_id: str, answers: Mapping[str, AnyAnswer]) -> Result[Any]:
@@ -155,9 +151,9 @@ class RunDriver:
 
     def _ask(self, questions: Sequence[Question], answers: dict[str, AnyAnswer]) -> bool:
         """Add to the answers. False if the person stops at a question, to leave it for later."""
-        overtaken: set[str] = set()  # Calls that were rejected or changed, so their other roles are not asked now.
+        settled: set[str] = set()  # Calls that were rejected or changed, so their other roles are not asked now.
         for question in questions:
-            if question.call.id in overtaken:
+            if question.call.id in settled:
                 continue
             if not (answer := answers.get(question.id) or self.reviewer.standing_answer(question)):
                 if not (answer := self.reviewer.ask(question)):
@@ -166,7 +162,7 @@ class RunDriver:
                     self._view.progress.reviewed.add(question.call.id)
             answers[question.id] = answer
             if isinstance(answer, Reject) or _carries_value(answer):
-                overtaken.add(question.call.id)
+                settled.add(question.call.id)
         return True
 
 

@@ -29,7 +29,7 @@ class UsageError(SekishoError):
 
 @contextlib.contextmanager
 def as_usage_error(kind: type[Exception] = SekishoError) -> Iterator[None]:
-    """For where the library checks something that the user typed."""
+    """Report an error of this kind as a mistake in what the user typed."""
     try:
         yield
     except kind as error:
@@ -39,7 +39,7 @@ def as_usage_error(kind: type[Exception] = SekishoError) -> Iterator[None]:
 def explain(error: BaseException) -> str:
     """What went wrong and, if that was in the user's own code, where."""
     if isinstance(error, SekishoError):
-        message = re.sub(r", or pass (a Model|\w+=)(?=\.)", "", str(error))  # That remedy is for a program.
+        message = re.sub(r", or pass (a Model|\w+=)(?=\.)", "", str(error))  # Only Python code could do that.
     elif isinstance(error, OSError) and error.filename:
         message = f"{error.filename}: {error.strerror}."
     else:

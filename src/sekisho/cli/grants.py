@@ -1,4 +1,4 @@
-"""What a command's sandbox is given, as data that can be kept with a run, and from that an engine's options."""
+"""What a command's sandbox may use. Grants are plain data, so that they can be saved with a run."""
 
 import argparse
 import os
@@ -21,8 +21,8 @@ def asked_for(args: argparse.Namespace, settings: config.Config) -> dict[str, An
 
 
 def with_toolchain(grants: dict[str, Any], folder: Path) -> tuple[dict[str, Any], dict[str, Path]]:
-    """For a shell in a project: the grants with its toolchain and the rest of its repository, and the programs."""
-    if grants.get("image"):  # It brings its own.
+    """Add read access to the project's toolchain and repository. Also return the programs that were found."""
+    if grants.get("image"):  # An image has its own toolchain.
         return grants, {}
     has_chosen_python = bool(grants.get("python") or grants.get("packages"))
     found = toolchain.find(folder, with_python=not has_chosen_python)

@@ -13,12 +13,13 @@ from sekisho import Context
 from sekisho.context import View
 
 ESC, ERASE, ERASE_LINE = "\x1b", "\x7f\b", "\x15"
+LOCAL_MODES, CONTROL_CHARACTERS = 3, 6  # Places in the list that termios.tcgetattr gives.
 OTHER_KEYS = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|O.)")  # Such as the arrows.
 COMMAND = re.compile(r"/[a-z]+( .*)?|!.+", re.DOTALL)
 
 
 class Keyboard:
-    """`entries` have been ended with Enter, and `draft` has not."""
+    """`entries` are the lines that have been ended with Enter, and `draft` is the line being typed."""
 
     def __init__(self, *, echo: bool) -> None:
         self.entries: list[str] = []
@@ -35,8 +36,8 @@ class Keyboard:
 
         terminal, loop = sys.stdin.fileno(), asyncio.get_running_loop()
         before, keys = termios.tcgetattr(terminal), termios.tcgetattr(terminal)
-        keys[3] &= ~(termios.ICANON | (0 if self._echo else termios.ECHO))
-        keys[6][termios.VMIN] = keys[6][termios.VTIME] = 0
+        keys[LOCAL_MODES] &= ~(termios.ICANON | (0 if self._echo else termios.ECHO))
+        keys[CONTROL_CHARACTERS][termios.VMIN] = keys[CONTROL_CHARACTERS][termios.VTIME] = 0
         termios.tcsetattr(terminal, termios.TCSANOW, keys)
         self._is_stopping = False
         loop.add_reader(terminal, self._read, terminal)
@@ -50,7 +51,7 @@ class Keyboard:
         draft, self.draft = self.draft, ""
         return draft
 
-    async def give_way(self, view: View, ctx: Context) -> None:
+    async def stop_for_message(self, view: View, ctx: Context) -> None:
         """A view policy that stops the run between two steps, so that a message can begin the thread's next one.
 
         The message thus reaches the model as the user's own, and is in the journal like any prompt.

@@ -27,9 +27,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SUBJECT",
         help="FILE.py:NAME of an agent, a tool or a list of tools; or FILE.json of MCP, OpenAI or Anthropic tools",
     )
-    subject.add_argument("-a", "--agent", metavar="FILE.py:NAME", help="the same, as other commands spell it")
+    subject.add_argument("-a", "--agent", metavar="FILE.py:NAME", help="another way to give SUBJECT")
     parser.add_argument(
-        "--ignore", action="append", default=[], metavar="RULE[:PLACE]", help="leave findings out (repeatable)"
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="RULE[:PLACE]",
+        help="ignore a rule, everywhere or at one place (repeatable)",
     )
     parser.add_argument("--tokens", action="store_true", help="also list what each definition adds to a request")
     options.add_json(parser)

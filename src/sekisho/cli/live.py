@@ -68,7 +68,7 @@ class LiveView:
         self._set_activity("")
 
     def _activity(self, entry: Entry) -> str:
-        """What follows this entry. It is nothing wherever an agent's own approver may want the terminal."""
+        """The spinner's text after this entry. There is none where the agent's own approver may need the terminal."""
         match entry:
             case Requested() if self.model_is_embedded and not (self.usage.requests or self._has_streamed):
                 return "Starting the model"

@@ -1,4 +1,4 @@
-"""From what was typed for RUN to the run, its journal and its agent."""
+"""Finding a recorded run, its journal and its agent from a command's RUN argument."""
 
 import argparse
 import os
@@ -26,7 +26,7 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
 
 
 def source_flags(args: argparse.Namespace, run_id: str) -> list[str]:
-    """Those of a command's --agent and --journal that the next one must repeat, since they are not kept for the run."""
+    """The --agent and --journal flags that a later command must repeat, because they are not saved with the run."""
     kept, flags = AgentSpec.load(run_id), []
     agent, journal = vars(args).get("agent"), vars(args).get("journal")
     if agent and not (kept and kept.agent == loading.absolute(agent)):
@@ -108,7 +108,7 @@ class RecordedRun:
 
     @cached_property
     def spec(self) -> AgentSpec:
-        """The one that was kept, with what has been given now laid over it."""
+        """The spec that was saved with the run, overridden by this command's flags."""
         given, kept = self._given, AgentSpec.load(self.run_id)
         if given.agent:
             return given.replace(compact=kept.compact, budget=kept.budget | given.budget) if kept else given

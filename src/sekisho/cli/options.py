@@ -44,7 +44,7 @@ def add_out(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o",
         "--out",
-        type=folder_to_be,
+        type=output_folder,
         default="sekisho-output",
         metavar="DIR",
         help="where new files and charts are saved (default: %(default)s)",
@@ -78,17 +78,21 @@ def add_budget(parser: argparse.ArgumentParser) -> None:
 def add_grants(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     group = parser.add_argument_group("what the sandbox may use")
     group.add_argument("--timeout", type=amount, metavar="SECONDS", help="time for one program or command")
-    group.add_argument("--memory-mb", type=count, metavar="N", help="memory")
+    group.add_argument("--memory-mb", type=count, metavar="N", help="megabytes of memory")
     group.add_argument("--read", action="append", metavar="PATH", help="a path to read (repeatable)")
     group.add_argument("--write", action="append", metavar="PATH", help="a path to change (repeatable)")
-    group.add_argument("--env", action="append", metavar="NAME", help="a variable of yours (repeatable)")
+    group.add_argument("--env", action="append", metavar="NAME", help="an environment variable to pass in (repeatable)")
     group.add_argument("--hide", action="append", dest="hidden", metavar="PATH", help="a path to hide (repeatable)")
     network = group.add_mutually_exclusive_group()
     network.add_argument("--network", action="store_true", help="the whole network")
-    network.add_argument("--allow-host", action="append", dest="hosts", metavar="HOST", help="a host (repeatable)")
+    network.add_argument(
+        "--allow-host", action="append", dest="hosts", metavar="HOST", help="a host to reach (repeatable)"
+    )
     group.add_argument("--image", metavar="NAME", help="run in a container of this image")
     group.add_argument("--python", metavar="PATH", help="another Python, with its packages")
-    group.add_argument("--package", action="append", dest="packages", metavar="NAME", help="a package (repeatable)")
+    group.add_argument(
+        "--package", action="append", dest="packages", metavar="NAME", help="a Python package (repeatable)"
+    )
     return group
 
 
@@ -142,8 +146,8 @@ def existing_file(text: str) -> str:
     return text
 
 
-def folder_to_be(text: str) -> Path:
-    """Checked now, since finding out after the run would cost its files."""
+def output_folder(text: str) -> Path:
+    """A folder that exists or can be made. It is checked before the run, whose files would otherwise be lost."""
     path = Path(text).expanduser()
     if not (nearest := next(each for each in (path, *path.parents) if each.exists())).is_dir():
         raise argparse.ArgumentTypeError(f"{nearest} is not a folder")

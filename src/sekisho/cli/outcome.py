@@ -34,7 +34,7 @@ def run_and_report(
             result = run(driver)
         except (Exception, KeyboardInterrupt) as error:
             if driver.run_id:
-                error.__notes__ = [f"To go on: {resume_command(driver.run_id, args)}"]
+                error.__notes__ = [f"To resume: {resume_command(driver.run_id, args)}"]
             raise
     if args.json:
         print(as_json(summary(result) | {"files": [str(path) for path in driver.saved]}, indent=2))
@@ -44,7 +44,7 @@ def run_and_report(
     explain_ending(result, driver, args)
     if result.status == "exhausted":
         flags = [each for limit, n in (spec.budget or {"steps": 100}).items() for each in (f"--max-{limit}", str(n))]
-        steps.line(("To go on with a new budget: ", "dim"), resume_command(result.run_id, args, *flags))
+        steps.line(("To continue with a new budget: ", "dim"), resume_command(result.run_id, args, *flags))
     if not args.quiet:
         steps.line((f"run {result.run_id} · {result.status} · {spend(result.usage)}", "dim"))
     return Exit[result.status.upper()]

@@ -1,4 +1,4 @@
-"""Files coming out. Their names were chosen by a program that a model wrote."""
+"""Saving the files that a run returns. A model's program chose their names, so the names are not trusted."""
 
 import itertools
 import re
@@ -8,12 +8,12 @@ from pathlib import Path
 from sekisho import File
 from sekisho.cli.screen import Screen
 
-_UNFIT = re.compile(r'[<>:"|?*]|^[.\-~]|[. ]$')
+_UNSAFE = re.compile(r'[<>:"|?*]|^[.\-~]|[. ]$')
 MAX_NAME_BYTES, MAX_DEPTH = 200, 10
 
 
 def save(files: Iterable[File], folder: Path, screen: Screen) -> list[Path]:
-    """Save the last version of each file inside `folder`, over nothing that is there, and say where."""
+    """Save the last version of each file inside `folder`, replacing no file there, and say where."""
     saved = []
     for file in {file.name: file for file in files}.values():
         try:
@@ -25,16 +25,16 @@ def save(files: Iterable[File], folder: Path, screen: Screen) -> list[Path]:
 
 
 def _save(file: File, folder: Path) -> Path:
-    parts = [_fit(part) for part in re.split(r"[/\\]", file.name) if part.strip(".")] or ["file"]
+    parts = [_safe_name(part) for part in re.split(r"[/\\]", file.name) if part.strip(".")] or ["file"]
     folder.mkdir(parents=True, exist_ok=True)
     for part in parts[:-1][:MAX_DEPTH]:
         folder = next(each for each in _names(folder / part) if _is_own_folder(each))
-    return next(each for each in _names(folder / parts[-1]) if _holds(each, file))
+    return next(each for each in _names(folder / parts[-1]) if _write_unless_taken(each, file))
 
 
-def _fit(name: str) -> str:
+def _safe_name(name: str) -> str:
     """A name that any system can store, and that is neither hidden nor taken for an option."""
-    name = _UNFIT.sub("_", "".join(each if each.isprintable() else "_" for each in name))
+    name = _UNSAFE.sub("_", "".join(each if each.isprintable() else "_" for each in name))
     return name.encode()[-MAX_NAME_BYTES:].decode(errors="ignore")
 
 
@@ -50,8 +50,8 @@ def _is_own_folder(path: Path) -> bool:
     return True
 
 
-def _holds(path: Path, file: File) -> bool:
-    """Whether `path` holds the file's data, having been created for it or being the same already."""
+def _write_unless_taken(path: Path, file: File) -> bool:
+    """Create `path` with the file's data. False if it exists already with other contents."""
     try:
         with path.open("xb") as target:
             target.writelines(file.chunks())

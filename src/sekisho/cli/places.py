@@ -1,4 +1,4 @@
-"""Where the command line keeps what it keeps."""
+"""The folders that the command line uses: for its data, for its config, and those of a project."""
 
 import os
 import sys
@@ -39,7 +39,7 @@ def holds_home(folder: Path) -> bool:
 
 
 def project_folders(folder: Path) -> list[Path]:
-    """From the root of the folder's repository down to the folder. A home folder under git is no project."""
+    """From the root of the folder's repository down to the folder. A home folder under git is not counted."""
     upward = [folder, *(each for each in folder.parents if not holds_home(each))]
     depth = next((depth for depth, each in enumerate(upward) if (each / ".git").exists()), 0)
     return upward[depth::-1]

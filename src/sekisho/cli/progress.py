@@ -53,7 +53,7 @@ class ProgressPrinter:
                     self.block(entry.text, indent)
                 for call_id in entry.repeats if self._reads_back else ():  # They may have been answered in another run.
                     for each in self._questions.by_call[call_id]:
-                        self._closed(each, indent)
+                        self._show_outcome(each, indent)
             case t.Called(call=call):
                 self._call(call, indent)
             case t.Verdict(call=Call() as call):
@@ -63,9 +63,9 @@ class ProgressPrinter:
             case t.Decision():
                 self._edited.setdefault(entry.call_id, set()).update(entry.args)
                 if question and self._reads_back:
-                    self._closed(question, indent)
+                    self._show_outcome(question, indent)
             case t.Withdrawn() if question:
-                self._closed(question, indent)
+                self._show_outcome(question, indent)
             case t.ToolResult():
                 self._result(entry, indent)
             case t.Feedback():
@@ -94,9 +94,9 @@ class ProgressPrinter:
         asked = self._unshown.pop(call.id, call)
         self._depths[call.id], self._latest = len(indent) // 2, call.id
         if not self._whole:  # Defaults are left out, and so is what an edit's result shows better, as a diff.
-            telling = asked.args.keys() - ({"old", "new"} if call.name == "edit_file" else set())
-            telling |= self._edited.get(call.id, set())
-            call = call.replace(args={name: value for name, value in call.args.items() if name in telling})
+            worth_showing = asked.args.keys() - ({"old", "new"} if call.name == "edit_file" else set())
+            worth_showing |= self._edited.get(call.id, set())
+            call = call.replace(args={name: value for name, value in call.args.items() if name in worth_showing})
         inline, blocks = arguments_of(call)
         inline = inline if self._whole else clip(inline, MAX_LINE_CHARS)
         self.screen.line(indent, ("● ", "cyan"), (one_line(call.name, 80), "bold"), inline and f" {inline}")
@@ -105,7 +105,7 @@ class ProgressPrinter:
                 self.screen.line((f"{indent}  {one_line(name, 80)}:", "dim"))
             self.block(text, f"{indent}  │ ")
 
-    def _closed(self, question: Question, indent: str) -> None:
+    def _show_outcome(self, question: Question, indent: str) -> None:
         if question in self._told:
             return
         self._told.add(question)
@@ -122,8 +122,9 @@ class ProgressPrinter:
             refusal = self._refusals.get(result.call_id) if result.status == "denied" else None
             why = ", ".join(refusal.by) if refusal else result.cause
             status = f"{result.status} ({why})" if why else result.status
-            heads = [result.name] * (self._latest != result.call_id) + [status] * (status != "ok")
-            text = ": ".join([*heads, refusal.reason if refusal else result.text.strip("\n")])
+            follows_its_call = self._latest == result.call_id
+            heads = ["" if follows_its_call else result.name, "" if status == "ok" else status]
+            text = ": ".join([*filter(None, heads), refusal.reason if refusal else result.text.strip("\n")])
             lines = self._shortened(text, RESULT_LINES, STATUS_STYLES.get(result.status, "yellow"))
         elif result.call_id in self.reviewed:
             lines = [("Changed as shown.", "dim")]

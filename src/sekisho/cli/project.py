@@ -24,7 +24,7 @@ GIT_STATE = "git --no-optional-locks -c core.quotePath=false status --short --br
 
 
 class Project:
-    """`options` are the keywords of `coder`, and `notices` what the user is told of them."""
+    """`options` are the keyword arguments for `coder`, and `notices` are the lines to show the user."""
 
     def __init__(self, args: argparse.Namespace, settings: config.Config) -> None:
         self.folder = Path.cwd()
@@ -45,7 +45,7 @@ class Project:
             "deny": rules.deny,
             "protect": self._protected(args.protect, rules.protect),
             "skills": list(map(str, self._skills())),
-            "inspect": self._has_namespaces,
+            "with_read_only_shell": self._has_namespaces,
             "briefing": self._briefing(programs),
             **self._grants,
         }
@@ -69,7 +69,7 @@ class Project:
             self.notices.append("All of your home folder is in its reach. Start it in a project's folder instead.")
 
     def _hide(self, paths: list[Path]) -> list[Path]:
-        """Hide those that can be hidden, and give the others."""
+        """Hide the paths that can be hidden, and return the others."""
         hidden = [path for path in paths if self._has_namespaces and (path.is_dir() or path.stat().st_nlink == 1)]
         self._grants["secrets"] = [*self._grants.get("secrets", ()), *map(str, hidden)]
         return [path for path in paths if path not in hidden]
@@ -81,7 +81,9 @@ class Project:
         keys = [Path(path).expanduser().resolve() for path in named]
         found = dict.fromkeys([*keys, *_env_files(places.project_folders(self.folder)[0])])
         secrets = [path for path in found if path.exists() and self._is_in_reach(path)]
-        exposed = self._hide(wanted := [p for p in secrets if p not in shown and (sys.stdin.isatty() or p in keys)])
+        # Without a terminal, only the files that the user has named are hidden.
+        wanted = [path for path in secrets if path not in shown and (sys.stdin.isatty() or path in keys)]
+        exposed = self._hide(wanted)
         if hidden := [path for path in wanted if path not in exposed]:
             self.notices.append(f"Hidden from the agent: {self._short(hidden)}. --read PATH shows one.")
         if exposed:
@@ -102,7 +104,7 @@ class Project:
         for path in paths:
             if not (path.exists() and path.is_relative_to(self.folder)):
                 raise UsageError(f"--protect names {path}, which is not in this folder. Name a file or folder here.")
-        # One that lies around this folder covers all of it.
+        # A configured path that contains this folder protects all of it.
         paths += [self.folder if self.folder.is_relative_to(each) else Path(each).resolve() for each in configured]
         if paths and not self._has_namespaces:
             raise UsageError("This host cannot keep a command from changing protected files. See: sekisho doctor")

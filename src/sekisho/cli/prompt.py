@@ -21,9 +21,9 @@ def take_from_files(args: argparse.Namespace) -> None:
     """Since --file takes several words, a prompt that follows one has ended up among them."""
     groups: list[list[str]] = args.file
     if args.prompt is None:
-        longer = [group for group in groups if group[1:]]
-        is_plain = [len(group) for group in longer] == [2]
-        if not (holders := [group for group in longer if is_plain or not os.path.exists(group[-1])]):
+        longer = [group for group in groups if len(group) > 1]
+        is_file_then_prompt = [len(group) for group in longer] == [2]
+        if not (holders := [group for group in longer if is_file_then_prompt or not os.path.exists(group[-1])]):
             raise UsageError("The following arguments are required: PROMPT. See: sekisho run --help")
         args.prompt = holders[-1].pop()
     args.file = [path for group in groups for path in group]

@@ -1,9 +1,9 @@
-"""Go on with a run that paused, failed, crashed or was cancelled. For one that is over, print its result.
+"""Resume a run that paused, failed, crashed or was cancelled. For a run that is over, print its result.
 
-One that is exhausted goes on, as the next run of its thread, if you give a new budget such as --max-steps.
+An exhausted run continues as the next run of its thread, if you give a new budget such as --max-steps.
 
-At a terminal you are asked about whatever is still pending. ID is that of a question, which makes the command safe to
-repeat. It may also be a call's, or be left out where only one question fits the flag.
+At a terminal you are asked the questions that are still open. With a question's ID, an answer is safe to repeat. You
+can also give a call's id, or no id if only one question fits the flag.
 """
 
 import argparse
@@ -26,10 +26,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--from-step",
         type=options.count,
         metavar="N",
-        help="fork: go on in a copy of the run as it stood before step N; later calls really run again",
+        help="copy the run as it stood before step N, and resume the copy; later calls really run again",
     )
     options.add_model(parser)
-    parser.add_argument("-f", "--file", action="append", default=[], help="where the run's files are now")
+    parser.add_argument("-f", "--file", action="append", default=[], help="the run's files, if they have moved")
     options.add_out(parser)
     options.add_json(parser)
     options.add_quiet(parser)
@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     out, run = args.out.absolute(), RecordedRun(args.run, args)
     if run.is_export:
-        raise UsageError(f"An export cannot be resumed where it lies. First: sekisho runs --import {args.run}")
+        raise UsageError(f"An export must be imported before it is resumed: sekisho runs --import {args.run}")
     by = args.by or answers.login_name()
     given = answers.from_flags(args, run.questions, by)
     if given and args.from_step:

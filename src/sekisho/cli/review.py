@@ -1,4 +1,4 @@
-"""Putting a held call to a person. They are shown all of it, with nothing shortened and nothing invisible."""
+"""Asking a person about a held call. They see all of it, with nothing shortened and nothing invisible."""
 
 import contextlib
 import sys
@@ -18,7 +18,7 @@ MAX_INLINE_JSON_CHARS = 60
 
 
 class Reviewer:
-    """Answers in the name of `by`.
+    """Asks at the terminal, and records `by` as the person who answered.
 
     `diff` gives the change that a call would make. With `standing`, `always` is on offer.
     """
@@ -47,7 +47,7 @@ class Reviewer:
         if question.verdict.kind == "input":
             return self._ask_for_value(question)
         if isinstance(answer := self._ask_for_approval(question), Reject) and self._standing:
-            self._standing.note(question, answer)
+            self._standing.remember_rejection(question, answer)
         return answer
 
     def show(self, question: Question, *, warn_if_long: bool = False) -> None:
@@ -108,7 +108,7 @@ class Reviewer:
         while (typed := _read("Arguments", text)) is not None:
             if isinstance(changes := json_or_text(text := typed), dict):
                 return call.replace(args=call.args | changes)
-            self._screen.line(("  That is no JSON object. Correct it, or press Ctrl-C to change nothing.", "red"))
+            self._screen.line(("  That is not a JSON object. Correct it, or press Ctrl-C to change nothing.", "red"))
         return call
 
     def _ask_if_it_happened(self) -> AnyAnswer | None:
@@ -168,7 +168,7 @@ def _read(label: str, text: str = "") -> str | None:
 
 
 def _drop_type_ahead() -> None:
-    """What was typed before the question was on the screen is no answer to it."""
+    """Keys that were typed before the question appeared must not answer it."""
     if sys.platform == "win32":
         import msvcrt
 

@@ -53,7 +53,7 @@ class AskAboutHosts(Harness):
 
 
 class OffLimits(Harness):
-    """What holds even under --yes. The sandbox keeps commands from the `protected` paths, and this the file tools."""
+    """The rules that hold even under --yes. Commands are kept from `protected` paths by the sandbox, not here."""
 
     def __init__(self, root: Path, protected: Iterable[Path], denied: Iterable[str]) -> None:
         self._root, self._protected, self._denied = root, list(protected), list(denied)

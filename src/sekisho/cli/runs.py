@@ -29,10 +29,10 @@ COLUMNS = ("RUN", "STARTED", "STATUS", "AGENT", "STEPS", "TOKENS", "USD", "PROMP
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--thread", metavar="NAME", help="only those of this conversation")
     parser.add_argument("--status", choices=STYLES, metavar="STATUS", help=f"only these: {', '.join(STYLES)}")
-    parser.add_argument("-n", "--limit", type=options.count, default=20, metavar="N", help="(default: %(default)s)")
+    parser.add_argument("-n", "--limit", type=options.count, default=20, metavar="N", help="how many (default: 20)")
     parser.add_argument("--before", metavar="RUN", help="only those older than this one")
     options.add_json(parser)
-    options.add_agent(parser, "none; name one that has a journal of its own")
+    options.add_agent(parser, "none; give it only to use its journal")
     options.add_journal(parser)
     action = parser.add_argument_group("instead of listing").add_mutually_exclusive_group()
     action.add_argument("--export", metavar="RUN", help="print a run and its thread's earlier runs as JSON lines")

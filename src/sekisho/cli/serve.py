@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from sekisho import Agent, DefinitionError, SekishoError
 from sekisho.cli import options, places
-from sekisho.cli.failure import Exit, UsageError
+from sekisho.cli.failure import Exit, UsageError, as_usage_error
 from sekisho.cli.loading import load_agent
 
 if TYPE_CHECKING:
@@ -31,15 +31,15 @@ DRAIN_SECONDS = 3  # For requests that outlast the runs, such as a stream that f
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-a", "--agent", metavar="FILE.py:NAME", required=True, help="the agent to serve")
-    add("--journal", metavar="PATH_OR_URL", help="(default: the agent's own, else $SEKISHO_JOURNAL, else your own)")
+    options.add_journal(parser)
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=int, default=8000, metavar="N", help="0 picks a free one (default: 8000)")
-    add("--allow-host", action="append", default=[], metavar="NAME", help="a name that a proxy sends as Host")
+    add("--trusted-host", action="append", default=[], metavar="NAME", help="a Host header to accept")
     add("--temporal", metavar="HOST:PORT", help="hand runs to workers")
     add("--queue", type=options.name, help="with --temporal: the task queue (default: sekisho-NAME)")
-    add("--runs", type=options.count, default=2000, metavar="N", help="runs at once (default: 2000)")
-    add("--rate", type=options.count, default=12_000, metavar="N", help="requests a minute (default: 12000)")
-    add("--grace", type=options.amount, default=20, metavar="SECONDS", help="for writes at shutdown (default: 20)")
+    add("--max-runs", type=options.count, default=2000, metavar="N", help="runs at once (default: 2000)")
+    add("--rate-limit", type=options.count, default=12_000, metavar="N", help="requests a minute (default: 12000)")
+    add("--grace", type=options.amount, default=20, metavar="SECONDS", help="time for writes to end (default: 20)")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -54,7 +54,7 @@ def main(args: argparse.Namespace) -> int:
         address, port = listener.getsockname()[:2]
         host = f"[{address}]" if ":" in address else address
         if ipaddress.ip_address(address).is_loopback:
-            _accept_only(app, [host, "localhost", *args.allow_host])
+            _accept_only(app, [host, "localhost", *args.trusted_host])
         else:
             print(
                 "sekisho: Other machines can reach this, and it speaks no TLS. Put a proxy in front.", file=sys.stderr
@@ -87,11 +87,9 @@ def _app(agent: Agent, token: str, args: argparse.Namespace) -> "Starlette":
     if args.temporal:
         from sekisho.distributed import Client
 
-        try:
+        with as_usage_error(DefinitionError):
             temporal = Client(agent, args.temporal, queue=args.queue)
-        except DefinitionError as error:
-            raise UsageError(str(error)) from None
-    limits = Limits(requests_per_minute=args.rate, connections=2 * args.runs + 32, runs=args.runs)
+    limits = Limits(requests_per_minute=args.rate_limit, connections=2 * args.max_runs + 32, runs=args.max_runs)
     return create_app(agent, authenticate, limits=limits, temporal=temporal, grace=args.grace, run_page=render)
 
 
@@ -108,12 +106,14 @@ def _listen(host: str, port: int) -> socket.socket:
         raise SekishoError(
             f"Cannot listen on port {port} of {host}: {error}. Choose another --port or --host."
         ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it. Words must not wait.
+    listener.setsockopt(
+        socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
+    )  # Connections inherit it. Streamed text is sent at once.
     return listener
 
 
 def _accept_only(app: "Starlette", hosts: list[str]) -> None:
-    """A web page can point its own name at 127.0.0.1. Its requests then still carry that name."""
+    """Against DNS rebinding: a web page can point its own name at 127.0.0.1, but its requests still carry that name."""
     from starlette.middleware.trustedhost import TrustedHostMiddleware
 
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=hosts, www_redirect=False)
@@ -134,8 +134,7 @@ async def _serve(app: "Starlette", listener: socket.socket) -> None:
         app, log_level="warning", access_log=False, backlog=BACKLOG, timeout_graceful_shutdown=DRAIN_SECONDS
     )
     server = Server(config)
+    # Uvicorn ends by raising the signal again. With the default handlers, the exit code would not be 0.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(
-            number, server.handle_exit
-        )  # Else uvicorn ends by raising the signal again, and the exit is not 0.
+        signal.signal(number, server.handle_exit)
     await server.serve([listener])

@@ -1,4 +1,4 @@
-"""Look into a run: what happened, the exact request of one step, or all of it as a web page."""
+"""Inspect a run: what happened, the exact request of one step, or all of it as a web page."""
 
 import argparse
 import itertools
@@ -35,8 +35,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    if (args.within and not args.step) or (args.html and args.json):
-        raise UsageError("--within needs --step." if args.within else "Choose either --html or --json.")
+    if args.within and not args.step:
+        raise UsageError("--within needs --step.")
+    if args.html and args.json:
+        raise UsageError("Choose either --html or --json.")
     page = args.html and args.html.expanduser().absolute()
     run, screen = RecordedRun(args.run, args), Screen(sys.stdout)
     if page:

@@ -20,7 +20,7 @@ from sekisho import SekishoError
 from sekisho.cli import places
 
 MAX_FILES, MAX_BYTES, MAX_FILE_BYTES = 200_000, 4 << 30, 100 << 20
-REBUILT = {"node_modules", "__pycache__", ".venv", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
+REBUILDABLE = {"node_modules", "__pycache__", ".venv", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 CLOCK_GRAIN_NS = 2 * 10**9
 
 
@@ -68,9 +68,9 @@ class SnapshotStore:
                 for entry in entries:
                     name, status = parent + entry.name, entry.stat(follow_symlinks=False)
                     if stat.S_ISDIR(status.st_mode):
-                        is_left_out = f"{name}/" in ignored or entry.name in REBUILT or entry.path == str(own)
+                        is_left_out = f"{name}/" in ignored or entry.name in REBUILDABLE or entry.path == str(own)
                     else:
-                        is_left_out = status.st_size > MAX_FILE_BYTES and not is_gits(name)
+                        is_left_out = status.st_size > MAX_FILE_BYTES and not is_in_git_folder(name)
                     if name in skipped or (is_left_out and name not in covered.items):
                         skipped.add(name)
                     elif stat.S_IFMT(status.st_mode) in (stat.S_IFDIR, stat.S_IFREG, stat.S_IFLNK):
@@ -154,5 +154,5 @@ def _git_files(folder: Path, options: str, **env: str) -> set[str]:
     return set()
 
 
-def is_gits(name: str) -> bool:
+def is_in_git_folder(name: str) -> bool:
     return ".git" in name.split("/")

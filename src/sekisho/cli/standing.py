@@ -1,20 +1,20 @@
-"""Answers that last until the user leaves: `always`, and a host that was refused."""
+"""Answers that are remembered until the command ends: `always`, and the refusal of a host."""
 
 import shlex
 from collections.abc import Iterable
 
 from sekisho import Approve, Reject
 from sekisho.cli import prefixes
+from sekisho.cli.mcp_servers import ask_about_server
 from sekisho.cli.questions import Question
 from sekisho.cli.rules import EDITS, AskAboutHosts, AskFirst
-from sekisho.cli.servers import ask_about_server
 
 ROUTINE = {(AskFirst.before_tool.__qualname__,), (ask_about_server.__name__,)}
 ABOUT_A_HOST = (AskAboutHosts.before_tool.__qualname__,)
 
 
 class StandingAnswers:
-    """They cover only a call that a routine rule alone holds, and so never one such as a write to a git hook."""
+    """`always` applies only where a `ROUTINE` rule alone asked. A write to a git hook is thus asked about each time."""
 
     def __init__(self, allowed: Iterable[str] = ()) -> None:
         self._prefixes = [tuple(each.split()) for each in allowed]
@@ -36,8 +36,8 @@ class StandingAnswers:
         else:
             self._tools.update(EDITS if question.call.name in EDITS else [question.call.name])
 
-    def note(self, question: Question, rejection: Reject) -> None:
-        """A client that is refused tries again, which must not be a new question within the same command."""
+    def remember_rejection(self, question: Question, rejection: Reject) -> None:
+        """Remember a refused host. Programs retry, and each retry within one command must not ask again."""
         if question.verdict.by == ABOUT_A_HOST:
             self._refused_hosts[question.verdict.parent, question.call.args["host"]] = rejection
 
@@ -46,9 +46,8 @@ class StandingAnswers:
             return self._refused_hosts.get((question.verdict.parent, question.call.args["host"]))
         if not _is_routine(question):
             return None
-        is_allowed = (
-            self._needed(question) == [] if question.call.name == "shell" else question.call.name in self._tools
-        )
+        call = question.call
+        is_allowed = self._needed(question) == [] if call.name == "shell" else call.name in self._tools
         return Approve(by=by) if is_allowed else None
 
     def _needed(self, question: Question) -> list[prefixes.Words] | None:

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 # Beyond ASCII: C1 controls, direction controls, line separators, lone surrogates and invisible tags.
 _BEYOND_ASCII = r"\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\U000e0000-\U000e007f"
-_ACTING = re.compile(rf"[\x00-\x08\x0b\x0c\x0e-\x1f{_BEYOND_ASCII}]|\r(?!\n)")
-_ACTING_IN_JSON = re.compile(f"[{_BEYOND_ASCII}]")
+_CONTROLS = re.compile(rf"[\x00-\x08\x0b\x0c\x0e-\x1f{_BEYOND_ASCII}]|\r(?!\n)")
+_CONTROLS_IN_JSON = re.compile(f"[{_BEYOND_ASCII}]")
 # Unicode calls these printable, yet they leave no mark.
 _BLANK = re.compile(
     r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
@@ -22,11 +22,11 @@ _BLANK = re.compile(
 
 def visible(text: str) -> str:
     """Text that cannot move the cursor, set a colour or reorder its line. Line ends and tabs stay."""
-    return _ACTING.sub(lambda match: _spelled(match[0]), text)
+    return _CONTROLS.sub(lambda match: _spelled(match[0]), text)
 
 
 def exact(text: str) -> str:
-    """Text that someone is to vouch for: characters that would not show are spelled out too."""
+    """Like `visible`, for text that someone is to approve: invisible characters are spelled out too."""
     shown = "".join(each if each.isprintable() or each in "\n\t\u3000" else _spelled(each) for each in text)
     return _BLANK.sub(lambda match: _spelled(match[0]), shown)
 
@@ -47,7 +47,7 @@ def as_json(value: Any, indent: int | None = None) -> str:
     """JSON that is safe to show, and still decodes to exactly what it was made from."""
     data = pydantic_core.to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=str)
     text = json.dumps(data, ensure_ascii=False, indent=indent)
-    return _ACTING_IN_JSON.sub(lambda match: json.dumps(match[0])[1:-1], text)
+    return _CONTROLS_IN_JSON.sub(lambda match: json.dumps(match[0])[1:-1], text)
 
 
 def as_text(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Show this project's sekisho.toml, and obey it from now on. Any change to it must be trusted again."""
+"""Show this project's sekisho.toml, and use it from now on. If it changes, you must trust it again."""
 
 import argparse
 import sys

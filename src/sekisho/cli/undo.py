@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--force",
         action="store_true",
-        help="also what you have changed yourself, during that turn or in the same files since",
+        help="also take back your own changes: those made during that turn, and later ones to the same files",
     )
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from sekisho import DefinitionError
 from sekisho.cli import options
-from sekisho.cli.failure import Exit, UsageError
+from sekisho.cli.failure import Exit, as_usage_error
 from sekisho.cli.loading import load_agent
 from sekisho.cli.screen import Screen
 
@@ -48,10 +48,8 @@ def main(args: argparse.Namespace) -> int:
     agent = load_agent(args.agent)
     if journal := args.journal or (not agent.journal.durable and os.environ.get("SEKISHO_JOURNAL")):
         agent = agent.replace(journal=journal)
-    try:
+    with as_usage_error(DefinitionError):
         worker = Worker(agent, args.temporal, queue=args.queue, concurrency=args.concurrency, grace=args.grace)
-    except DefinitionError as error:
-        raise UsageError(str(error)) from None
     Screen(sys.stderr).line(f"Starting a worker on the queue {worker.queue}.")
     asyncio.run(_work_until_signalled(worker))
     return Exit.DONE

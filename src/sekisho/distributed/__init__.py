@@ -1,4 +1,4 @@
-"""Runs on many machines: the journal holds each run, and Temporal sees to it that some worker goes on with it."""
+"""Runs on many machines: the journal holds each run, and Temporal makes sure that a worker carries it out."""
 
 from sekisho.errors import require
 

@@ -26,10 +26,10 @@ from sekisho.transcript import Entry, File, Message
 T = TypeVar("T")
 
 POLL_SECONDS = 0.25
-PATIENCE_SECONDS = 5  # For a worker that has recorded a pause and is about to let go of the thread.
+BUSY_RETRY_SECONDS = 5  # For a worker that has recorded a pause and is about to let go of the thread.
 _WAITING_FOR = {
     "approval": "approval: use approve or reject",
-    "uncertain": "word of its effect: use settle",
+    "uncertain": "someone to say whether it took effect: use settle",
     "input": "a value: use resume, with an Answer",
 }
 
@@ -110,15 +110,15 @@ class Client:
             await asyncio.gather(ending, return_exceptions=True)
 
     async def resume(self, run_id: str, answers: Answers | None = None) -> str:
-        """Answer a run's questions as `Agent.resume` does, or go on with one that failed or was cancelled.
+        """Answer a run's questions as `Agent.resume` does, or resume one that failed or was cancelled.
 
-        It also takes up a run that was begun without Temporal. It gives the id of the run that goes on, which is a new
-        one after an answer to a question that was left open.
+        It also resumes a run that was begun without Temporal. It returns the id of the run to follow, which is a new
+        run after an answer to a question that was left open.
         """
         if answers:
             return await self._answer(run_id, lambda scope: answers, answers)
         if (await self._journal.ainfo(run_id)).status != "unfinished":
-            return await self._go_on(run_id, functools.partial(lifecycle.resume, queued=True))
+            return await self._record_and_wake(run_id, functools.partial(lifecycle.resume, queued=True))
         await self._wake(run_id)
         return run_id
 
@@ -154,7 +154,7 @@ class Client:
                     await record()
                     return
                 await asyncio.sleep(POLL_SECONDS)
-        await _patiently(record)
+        await _retry_while_busy(record)
 
     async def _answer(self, run_id: str, choose: Callable[[AgentScope], Answers], given: Answers | None = None) -> str:
         def record(scope: AgentScope) -> AgentScope:
@@ -162,9 +162,9 @@ class Client:
                 raise SekishoError(f"Run {scope.run.id} was cancelled. Resume it first, if it is to go on.")
             return lifecycle.resume(scope, choose(scope), queued=True)
 
-        return await self._go_on(run_id, record, given)
+        return await self._record_and_wake(run_id, record, given)
 
-    async def _go_on(
+    async def _record_and_wake(
         self, run_id: str, record: Callable[[AgentScope], AgentScope], given: Answers | None = None
     ) -> str:
         async def with_thread() -> str:
@@ -172,8 +172,8 @@ class Client:
                 return record(scope).run.id
 
         await self._link.connect()
-        await self._wake(going_on := await _patiently(with_thread))
-        return going_on
+        await self._wake(resumed_id := await _retry_while_busy(with_thread))
+        return resumed_id
 
     async def _wake(self, run_id: str) -> None:
         temporal = await self._link.connect()
@@ -213,12 +213,13 @@ def _by_call(scope: AgentScope, call_ids: Sequence[str], kind: str, answer: bool
         if other := next((each for each in asked if each.is_open and each.verdict.kind != kind), None):
             raise SekishoError(f"Call {call_id} is waiting for {_WAITING_FOR[other.verdict.kind]}.")
         same_kind = [each.id for each in asked if each.verdict.kind == kind]
-        answers[same_kind[0] if len(same_kind) == 1 else call_id] = answer  # Only a second question can be mistaken.
+        # A question's own id makes the answer safe to repeat. Among several, only the call's id finds the open one.
+        answers[same_kind[0] if len(same_kind) == 1 else call_id] = answer
     return answers
 
 
-async def _patiently(work: Callable[[], Awaitable[T]]) -> T:
-    for _ in range(int(PATIENCE_SECONDS / POLL_SECONDS)):
+async def _retry_while_busy(work: Callable[[], Awaitable[T]]) -> T:
+    for _ in range(int(BUSY_RETRY_SECONDS / POLL_SECONDS)):
         with contextlib.suppress(BusyError):
             return await work()
         await asyncio.sleep(POLL_SECONDS)

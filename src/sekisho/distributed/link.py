@@ -17,7 +17,7 @@ class TemporalLink:
     def __init__(self, agent: Agent, temporal: str | client.Client | None, queue: str | None) -> None:
         if not agent.journal.durable:
             raise DefinitionError(
-                "Clients and workers meet in the journal, and this agent's is in memory. Give it a postgresql:// URL."
+                "Clients and workers must share a journal, and this agent's is in memory. Give it a postgresql:// URL."
             )
         self.queue = queue or f"sekisho-{agent.name}"
         self._temporal = temporal

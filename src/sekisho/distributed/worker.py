@@ -24,10 +24,10 @@ from sekisho.run import lifecycle
 from sekisho.run.run import Listener
 from sekisho.run.scope import AgentScope
 
-BEAT = timedelta(seconds=0.5)  # The shortest time between heartbeats.
-BEATS_PER_TAKEOVER = 6
+MIN_HEARTBEAT = timedelta(seconds=0.5)  # The shortest time between heartbeats.
+HEARTBEATS_PER_TAKEOVER = 6
 MAX_ERROR_CHARS = 1000
-PASSING = (JournalError, *OUTAGES)  # Trying again later may help.
+TRANSIENT_ERRORS = (JournalError, *OUTAGES)  # Trying again later may help.
 
 
 class Worker:
@@ -74,7 +74,7 @@ class Worker:
             activities=[self._advance],
             max_concurrent_activities=self._concurrency,
             max_concurrent_workflow_tasks=4,  # On a busy machine, more would time out in our hands and be redone.
-            max_heartbeat_throttle_interval=BEAT,  # A cancellation arrives as the answer to a heartbeat.
+            max_heartbeat_throttle_interval=MIN_HEARTBEAT,  # A cancellation arrives as the answer to a heartbeat.
             max_cached_workflows=0,  # A cached workflow is tied to its worker, which would delay a takeover.
         )
         async with polling:
@@ -89,8 +89,8 @@ class Worker:
             await _with_heartbeats(asyncio.create_task(attempt.stop(self._grace)))
             raise
         if (error := attempt.task.exception()) and not isinstance(error, _NothingToDo):
-            kind, passing = type(error).__name__, isinstance(error, PASSING)
-            raise ApplicationError(str(error)[:MAX_ERROR_CHARS], type=kind, non_retryable=not passing)
+            kind, is_transient = type(error).__name__, isinstance(error, TRANSIENT_ERRORS)
+            raise ApplicationError(str(error)[:MAX_ERROR_CHARS], type=kind, non_retryable=not is_transient)
 
     @contextlib.asynccontextmanager
     async def _take_up(self, run_id: str, listener: Listener) -> AsyncIterator[AgentScope]:
@@ -103,7 +103,7 @@ class Worker:
                 with contextlib.suppress(BusyError):  # The last worker is alive, or the database thinks so.
                     scope = await stack.enter_async_context(agent._lifecycle.hold(run_id, listener, deps=deps))
                     break
-                await asyncio.sleep(BEAT.total_seconds())
+                await asyncio.sleep(MIN_HEARTBEAT.total_seconds())
             if lifecycle.is_over(scope) or lifecycle.waits_for_client(scope):  # Decided with the thread in hand.
                 raise _NothingToDo
             yield lifecycle.resume(scope)
@@ -115,8 +115,11 @@ class _NothingToDo(Exception):
 
 async def _with_heartbeats(task: asyncio.Task[Any]) -> None:
     """Temporal Cloud bills each heartbeat, and limits their rate. So they slow down as the run gets older."""
-    began, longest = time.monotonic(), (activity.info().heartbeat_timeout or BEAT).total_seconds() / BEATS_PER_TAKEOVER
+    began, longest = (
+        time.monotonic(),
+        (activity.info().heartbeat_timeout or MIN_HEARTBEAT).total_seconds() / HEARTBEATS_PER_TAKEOVER,
+    )
     while not task.done():
         activity.heartbeat()
         pause = min((time.monotonic() - began) / 2, longest)
-        await asyncio.wait([task], timeout=max(pause, BEAT.total_seconds()))
+        await asyncio.wait([task], timeout=max(pause, MIN_HEARTBEAT.total_seconds()))

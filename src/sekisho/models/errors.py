@@ -24,7 +24,7 @@ class ModelError(SekishoError):
 
 
 class UnknownModelError(ModelError, DefinitionError):
-    """What was given as a model names none."""
+    """The string does not name a model."""
 
 
 class AuthenticationError(ModelError):

@@ -13,7 +13,7 @@ log = logging.getLogger("sekisho.models")
 
 
 class Fallback(Model):
-    """Asks each model in turn until one replies. Budgets and views plan for the dearest and the smallest of them.
+    """Asks each model in turn until one replies. Budgets and views assume the highest price and smallest window.
 
     A content filter's refusal is final, and so is a failure after part of a reply has streamed.
     """
@@ -49,11 +49,11 @@ class Fallback(Model):
 
     async def respond(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
         errors: list[ModelError] = []
-        spoke = False
+        has_streamed = False
 
         def relay(delta: Delta) -> None:
-            nonlocal spoke
-            spoke = True
+            nonlocal has_streamed
+            has_streamed = True
             if on_delta is not None:
                 on_delta(delta)
 
@@ -63,12 +63,12 @@ class Fallback(Model):
             try:
                 return await model.respond(request, relay if on_delta else None)
             except ModelError as error:
-                if spoke or isinstance(error, ContentFilterError):
+                if has_streamed or isinstance(error, ContentFilterError):
                     raise
                 log.info("A model of a fallback list failed. %s", error)
                 errors.append(error)
-        # A request that was too long is the one failure that the caller can mend.
-        chief = next((error for error in errors if isinstance(error, ContextLengthError)), errors[-1])
-        chief.args = ("Every model failed." + "".join(f"\n- {error}" for error in errors),)
-        chief.possibly_billed = errors[-1].possibly_billed  # The earlier attempts have been paid for.
-        raise chief
+        # A request that was too long is the one failure that the caller can fix.
+        raised = next((error for error in errors if isinstance(error, ContextLengthError)), errors[-1])
+        raised.args = ("Every model failed." + "".join(f"\n- {error}" for error in errors),)
+        raised.possibly_billed = errors[-1].possibly_billed  # The earlier attempts have been paid for.
+        raise raised

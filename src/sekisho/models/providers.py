@@ -63,7 +63,8 @@ class _OpenAIStyle(HostedModel):
         url = base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
         own = _KEY_VARIABLES.get(urlsplit(url).hostname or "")
         variables = [own] if own else []
-        if not (own and base_url):  # OpenAI's key goes to another vendor only where OPENAI_BASE_URL points there.
+        # A known vendor that `base_url` names never gets OpenAI's key. Any other server does, as with OpenAI's SDK.
+        if not (own and base_url):
             variables.append("OPENAI_API_KEY")
         super().__init__(name, codec, url, settings, api_key=api_key, key_variables=variables, needs_key=bool(own))
 
@@ -169,7 +170,8 @@ def _azure_url(endpoint: str, deployment: str, version: str, is_chat: bool) -> s
     url = endpoint.strip().rstrip("/").removesuffix("/v1").removesuffix("/openai") + "/openai"
     if not version[0].isdigit():
         return f"{url}/v1"
-    return url + f"/deployments/{quote(deployment, safe='')}" * is_chat + f"?api-version={quote(version)}"
+    route = f"/deployments/{quote(deployment, safe='')}" if is_chat else ""
+    return f"{url}{route}?api-version={quote(version)}"
 
 
 class Anthropic(HostedModel):

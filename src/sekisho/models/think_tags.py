@@ -1,4 +1,4 @@
-"""Reasoning that a model writes between tags, because its server has not parted it from the answer."""
+"""Reasoning that a model writes between tags, because its server has not separated it from the answer."""
 
 import re
 
@@ -17,7 +17,7 @@ _LONE_CLOSING_TAG = re.compile(r"^</think>$", re.MULTILINE)
 
 
 class ThinkTagSplitter:
-    """Parts a reply's text as it arrives. Only a tag at the very start counts: later ones may be quotations.
+    """Splits a reply's text as it arrives. Only a tag at the very start counts: later ones may be quotations.
 
     `opened` says that the chat template has written the opening tag already.
     """

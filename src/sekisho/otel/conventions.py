@@ -11,7 +11,7 @@ FINISH_REASONS = {"done": "stop", "filtered": "content_filter", "malformed": "er
 Attributes = dict[str, Any]
 
 
-def given(attributes: Attributes) -> Attributes:
+def non_empty(attributes: Attributes) -> Attributes:
     return {name: value for name, value in attributes.items() if value}
 
 
@@ -23,7 +23,7 @@ def usage(used: t.Usage) -> Attributes:
         "sekisho.usd": used.usd,
     }
     totals = {"gen_ai.usage.input_tokens": used.input_tokens, "gen_ai.usage.output_tokens": used.output_tokens}
-    return totals | given(parts)
+    return totals | non_empty(parts)
 
 
 def finish_reason(reply: t.Reply) -> str:

@@ -1,7 +1,7 @@
 """The entries that are events on a span, and their attributes. People's names and words count as content."""
 
 from sekisho import transcript as t
-from sekisho.otel.conventions import Attributes, as_json, given
+from sekisho.otel.conventions import Attributes, as_json, non_empty
 
 
 def event_of(entry: t.Entry, content: bool) -> tuple[str, Attributes] | None:
@@ -31,7 +31,7 @@ def _verdict(verdict: t.Verdict, content: bool) -> Attributes:
         "sekisho.reason": content and verdict.reason,
         "gen_ai.tool.call.id": verdict.call and verdict.call.id,
     }
-    return given(attributes)
+    return non_empty(attributes)
 
 
 def _decision(decision: t.Decision, content: bool) -> Attributes:
@@ -44,4 +44,4 @@ def _decision(decision: t.Decision, content: bool) -> Attributes:
         "sekisho.args": content and decision.args and as_json(decision.args),
         "sekisho.value": content and decision.value is not None and as_json(decision.value),
     }
-    return {"gen_ai.tool.call.id": decision.call_id, "sekisho.answer": decision.answer} | given(attributes)
+    return {"gen_ai.tool.call.id": decision.call_id, "sekisho.answer": decision.answer} | non_empty(attributes)

@@ -86,7 +86,9 @@ class RunTrace:
         self.agents[entry.parent] = self._open("invoke_agent", name, entry, attributes, links=links)
 
     def _end_agent(self, agent: _OpenSpan, entry: t.Finished) -> None:
-        agent.span.set_attributes(conventions.usage(agent.usage) | conventions.given({"sekisho.cause": entry.cause}))
+        agent.span.set_attributes(
+            conventions.usage(agent.usage) | conventions.non_empty({"sekisho.cause": entry.cause})
+        )
         if entry.status == "done" and self._content:
             answer = entry.output if isinstance(entry.output, str) else conventions.as_json(entry.output)
             agent.span.set_attribute("gen_ai.output.messages", conventions.output(t.Reply(answer)))
@@ -117,19 +119,16 @@ class RunTrace:
             agent.instructions = instructions = agent.instructions if instructions is None else instructions
             if prompts := [conventions.message(each) for each in messages if isinstance(each, t.User)]:
                 agent.span.set_attribute("gen_ai.input.messages", conventions.as_json(prompts))
-        return {
-            "gen_ai.input.messages": conventions.as_json(
-                [*map(conventions.message, [*messages, *map(t.Feedback, entry.notes)])]
-            ),
-            "gen_ai.system_instructions": instructions
-            and conventions.as_json([{"type": "text", "content": instructions}]),
-        }
+        sent = [conventions.message(each) for each in (*messages, *map(t.Feedback, entry.notes))]
+        system = instructions and conventions.as_json([{"type": "text", "content": instructions}])
+        return {"gen_ai.input.messages": conventions.as_json(sent), "gen_ai.system_instructions": system}
 
     def _end_chat(self, entry: t.Reply | t.Failed) -> None:
         chat = self._chats[entry.parent]
         if isinstance(entry, t.Failed):
             error = "ContextLengthError" if entry.too_long else "ModelError"
-            return self._close(chat, entry, "failed", error, entry.error)
+            self._close(chat, entry, "failed", error, entry.error)
+            return
         provider = {"gen_ai.provider.name": conventions.PROVIDERS.get(entry.provider, entry.provider) or "unknown"}
         response: Attributes = {
             "gen_ai.response.model": entry.model,
@@ -142,9 +141,8 @@ class RunTrace:
             agent.span.set_attributes(provider | {"gen_ai.request.model": chat.name})
         for each in chat.lineage():
             each.usage += entry.usage
-        return self._close(
-            chat, entry, entry.stop, entry.stop if conventions.finish_reason(entry) == "error" else "", entry.error
-        )
+        error = entry.stop if conventions.finish_reason(entry) == "error" else ""
+        self._close(chat, entry, entry.stop, error, entry.error)
 
     def _begin_tool(self, entry: t.Called | t.ToolResult, call: t.Call) -> None:
         if call.id in self._tools:
@@ -171,7 +169,7 @@ class RunTrace:
         if entry.call_id not in self._tools:  # It never started, so its span has no length.
             self._begin_tool(entry, t.Call(entry.call_id, entry.name))
         tool, ok = self._tools[entry.call_id], entry.status == "ok"
-        tool.span.set_attributes(conventions.given({"sekisho.cause": entry.cause, "sekisho.labels": entry.labels}))
+        tool.span.set_attributes(conventions.non_empty({"sekisho.cause": entry.cause, "sekisho.labels": entry.labels}))
         if ok and self._content:
             tool.span.set_attribute("gen_ai.tool.call.result", conventions.result_text(entry))
         if ok and tool.handed_to and tool.above:
@@ -194,7 +192,7 @@ class RunTrace:
         span = self._tracer.start_span(
             f"{operation} {name}".strip(),
             trace.set_span_in_context(above.span) if above else None,
-            attributes=conventions.given(
+            attributes=conventions.non_empty(
                 {"gen_ai.operation.name": operation, "sekisho.run_id": self._run_id, **attributes}
             ),
             start_time=_nanoseconds(entry),
@@ -211,18 +209,18 @@ class RunTrace:
             current = context.set_value(OPENED_BY, entry, trace.set_span_in_context(opened.span))
             opened.attached = current_task(), context.attach(current)
 
-    def _close(self, opened: _OpenSpan, entry: t.Entry, status: str, error: str = "", words: str = "") -> None:
+    def _close(self, opened: _OpenSpan, entry: t.Entry, status: str, error: str = "", message: str = "") -> None:
         """End a span, after any that are still open inside it."""
         for spans in (self._chats, self._tools, self.agents):
             for key, each in list(spans.items()):
                 if each.above is opened:
-                    self._close(each, entry, status, error, words)
+                    self._close(each, entry, status, error, message)
                 elif each is opened:
                     del spans[key]
         opened.span.set_attribute("sekisho.status", status)
         if error:
             opened.span.set_attribute("error.type", error)
-            opened.span.set_status(trace.StatusCode.ERROR, words if self._content else None)
+            opened.span.set_status(trace.StatusCode.ERROR, message if self._content else None)
         opened.span.end(_nanoseconds(entry))
         if opened.attached and opened.attached[0] is current_task():  # Another task's context ends with that task.
             context.detach(opened.attached[1])

@@ -11,7 +11,7 @@ import pydantic
 from sekisho.errors import DefinitionError, RestoreError, ToolError
 from sekisho.tools.arguments import SchemaArguments, Untitled, describe
 from sekisho.tools.data import to_data
-from sekisho.tools.embedded import find_json
+from sekisho.tools.find_json import find_json
 from sekisho.tools.recheck import validate_again
 from sekisho.tools.shapes import LostError, MisfitError
 from sekisho.tools.stored import lost_in, shape_of

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from sekisho.answers import Answer, AnyAnswer, Approve, Reject
 from sekisho.serve.events import Chunk, Drafts, End, Event, Message, Question, Text, ToolCall, ToolOutcome
-from sekisho.serve.session import Place, Session
+from sekisho.serve.session import Cursor, Session
 from sekisho.serve.uploads import from_url
 from sekisho.serve.wire import EventStream, Name, converted, invalid
 from sekisho.transcript import File, Verdict, new_id
@@ -99,18 +99,19 @@ class RunInput(msgspec.Struct, rename="camel"):
 async def run(request: Request, session: Session) -> Response:
     body = await session.read(request, RunInput)
     known = converted(body.messages, list[KnownMessage])
-    place = await _act(session, body)
-    return EventStream(session.translated(place, Translator(body, known, place)))
+    cursor = await _act(session, body)
+    return EventStream(session.translated(cursor, Translator(body, known, cursor)))
 
 
-async def _act(session: Session, body: RunInput) -> Place:
+async def _act(session: Session, body: RunInput) -> Cursor:
     thread, answers = session.thread(body.thread_id), {each.interrupt_id: each for each in body.resume or ()}
     last = body.messages[-1] if body.messages else {}
     prompt = converted(last, Prompt) if last.get("role") == "user" else None
     # A client that moves on must cancel its interrupts in the same request. The new prompt ends them by itself.
-    moves_on = prompt and all(each.status == "cancelled" for each in answers.values())
-    if prompt and moves_on and not (answers and await session.was_sent(thread, prompt.id, prompt.text)):
-        return await session.send(thread, prompt.id, prompt.text, prompt.files())
+    if prompt and all(each.status == "cancelled" for each in answers.values()):
+        only_cancels = answers and await session.was_sent(thread, prompt.id, prompt.text)
+        if not only_cancels:
+            return await session.send(thread, prompt.id, prompt.text, prompt.files())
     if answers:
         return await session.answer(thread, answers, lambda question: answers[question.id].answer(question))
     if latest := await session.latest(thread):
@@ -119,12 +120,12 @@ async def _act(session: Session, body: RunInput) -> Place:
 
 
 class Translator:
-    def __init__(self, body: RunInput, known: list[KnownMessage], place: Place) -> None:
+    def __init__(self, body: RunInput, known: list[KnownMessage], cursor: Cursor) -> None:
         self._ids = {"threadId": body.thread_id, "runId": body.run_id}
-        self._place, self._messages = place, body.messages
-        self._kept = [raw for raw, each in zip(body.messages, known, strict=True) if not self._comes_again(each.id)]
+        self._cursor, self._messages = cursor, body.messages
+        self._kept = [raw for raw, each in zip(body.messages, known, strict=True) if not self._will_be_resent(each.id)]
         self._drafts = Drafts()
-        self._calls = {call.id for each in known if not self._comes_again(each.id) for call in each.tool_calls or ()}
+        self._calls = {call.id for each in known if not self._will_be_resent(each.id) for call in each.tool_calls or ()}
 
     def begin(self) -> list[Chunk]:
         """A client adds to a message that it has, so one that is about to be sent again is first taken away."""
@@ -146,11 +147,11 @@ class Translator:
                 return [_text(*step) for step in self._drafts.close()] + self._end(event)
         return []
 
-    def _comes_again(self, message: str) -> bool:
+    def _will_be_resent(self, message: str) -> bool:
         run_id, position, *_ = [*message.split(":"), ""]
-        if run_id != self._place.run_id:
+        if run_id != self._cursor.run_id:
             return False
-        return position == "notice" or (position.isdecimal() and int(position[:18]) > self._place.after)
+        return position == "notice" or (position.isdecimal() and int(position[:18]) > self._cursor.after)
 
     def _call(self, call: ToolCall) -> list[Chunk]:
         if call.id in self._calls:
@@ -173,11 +174,11 @@ class Translator:
         # A client sends nothing more until it has answered every interrupt, so it gets only those that it can answer.
         if end.status == "paused" and (own := end.own_questions):
             for call in filter(None, (each.call for each in own if each.kind == "approval")):
-                chunks += self._call(ToolCall(call.id, call.name, call.args, f"{self._place.run_id}:call:{call.id}"))
+                chunks += self._call(ToolCall(call.id, call.name, call.args, f"{self._cursor.run_id}:call:{call.id}"))
             return [*chunks, finished | {"outcome": {"type": "interrupt", "interrupts": list(map(_interrupt, own))}}]
         if end.status == "cancelled":
             return [*chunks, finished | {"outcome": {"type": "cancelled"}}]
-        notice = Message(f"{self._place.run_id}:notice", "assistant", end.notice)
+        notice = Message(f"{self._cursor.run_id}:notice", "assistant", end.notice)
         result = {} if end.output is None else {"result": end.output}
         return [*chunks, *self.translate(notice), finished | result | {"outcome": {"type": "success"}}]
 

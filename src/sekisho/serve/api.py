@@ -13,9 +13,9 @@ from sekisho.concurrency import in_thread
 from sekisho.journal import RunInfo
 from sekisho.run.waiting import ANSWERED
 from sekisho.serve.events import End, Text, question_for
-from sekisho.serve.session import MAX_SEARCHED_QUESTIONS, Place, Session
+from sekisho.serve.session import MAX_SEARCHED_QUESTIONS, Cursor, Session
 from sekisho.serve.uploads import upload
-from sekisho.serve.wire import EventStream, Name, data, invalid, json_response, not_found
+from sekisho.serve.wire import EventStream, Name, invalid, json_response, not_found, sse_event
 from sekisho.transcript import new_id, run_starts
 
 MAX_LISTED = 500
@@ -73,8 +73,8 @@ _ANSWERS: dict[type, type[AnyAnswer]] = {
 async def me(request: Request, session: Session) -> Response:
     user = session.access.user
     about = {"name": user.name, "tenant": user.tenant, "roles": sorted(user.roles), "operator": user.operator}
-    opens_runs = user.operator and session.service.run_page is not None
-    return json_response({**about, "opens_runs": opens_runs, "agent": session.service.agent.name})
+    can_open_runs = user.operator and session.service.run_page is not None
+    return json_response({**about, "can_open_runs": can_open_runs, "agent": session.service.agent.name})
 
 
 async def list_runs(request: Request, session: Session) -> Response:
@@ -92,8 +92,8 @@ async def start_run(request: Request, session: Session) -> Response:
     body = await session.read(request, NewRun)
     name = body.thread or body.key or new_id(12)
     files = [upload(each.data, each.name) for each in body.files]
-    place = await session.send(session.thread(name), body.key or new_id(12), body.prompt, files)
-    return json_response({"run_id": place.run_id, "thread": name}, 202)
+    cursor = await session.send(session.thread(name), body.key or new_id(12), body.prompt, files)
+    return json_response({"run_id": cursor.run_id, "thread": name}, 202)
 
 
 async def show_run(request: Request, session: Session) -> Response:
@@ -102,23 +102,23 @@ async def show_run(request: Request, session: Session) -> Response:
 
 async def follow_run(request: Request, session: Session) -> Response:
     after = _number("after", request.headers.get("last-event-id") or request.query_params.get("after", "0"), 0, 2**31)
-    place = await session.rejoin(await session.find(request.path_params["run_id"]))
-    return EventStream(_stream(session, place._replace(after=after)))
+    cursor = await session.rejoin(await session.find(request.path_params["run_id"]))
+    return EventStream(_stream(session, cursor._replace(after=after)))
 
 
-async def _stream(session: Session, place: Place) -> AsyncGenerator[bytes, None]:
-    async for position, events in session.follow(place):
+async def _stream(session: Session, cursor: Cursor) -> AsyncGenerator[bytes, None]:
+    async for position, events in session.follow(cursor):
         *first, last = events
         mark = b"" if isinstance(last, Text | End) else b"id: %d\n" % position  # Only what is saved has a position.
-        yield b"".join(map(data, first)) + mark + data(last)
+        yield b"".join(map(sse_event, first)) + mark + sse_event(last)
 
 
 async def answer_run(request: Request, session: Session) -> Response:
     given = (await session.read(request, Answers)).answers
     run = await session.find(request.path_params["run_id"], of_anyone=True)
     answers = {key: _ANSWERS[type(each)](**msgspec.structs.asdict(each)) for key, each in given.items()}
-    place = await session.answer(run.thread, answers, lambda question: answers[question.id])
-    return json_response({"run_id": place.run_id, "after": place.after}, 202)
+    cursor = await session.answer(run.thread, answers, lambda question: answers[question.id])
+    return json_response({"run_id": cursor.run_id, "after": cursor.after}, 202)
 
 
 async def cancel_run(request: Request, session: Session) -> Response:
@@ -127,8 +127,8 @@ async def cancel_run(request: Request, session: Session) -> Response:
 
 
 async def resume_run(request: Request, session: Session) -> Response:
-    place = await session.resume(await session.find(request.path_params["run_id"]))
-    return json_response({"run_id": place.run_id}, 202)
+    cursor = await session.resume(await session.find(request.path_params["run_id"]))
+    return json_response({"run_id": cursor.run_id}, 202)
 
 
 async def run_page(request: Request, session: Session) -> Response:

@@ -20,7 +20,7 @@ from sekisho.errors import BusyError, DefinitionError, JournalError
 from sekisho.serve import ag_ui, api, completions, vercel
 from sekisho.serve.identity import Access, Identity
 from sekisho.serve.limits import Limits, Quotas
-from sekisho.serve.runners import Runner, TemporalRunner
+from sekisho.serve.runners import LocalRunner, TemporalRunner
 from sekisho.serve.session import Service, Session
 from sekisho.serve.wire import HEADERS, Refusal, busy, check_not_forged
 from sekisho.transcript import Entry, new_id
@@ -80,10 +80,10 @@ def create_app(
 
     Args:
         authenticate: Gives a request's `Identity`, or None to refuse it. It may be sync or async.
-        deps: Makes `ctx.deps` from a run's owner, where no request of theirs brings any: when someone else answers, or
-            a run is taken up after a crash. It can count only on the owner's `name` and `tenant`.
+        deps: Makes `ctx.deps` from a run's owner when the owner's request brings none, as when someone else answers or
+            a run is resumed after a crash. Only the owner's `name` and `tenant` are sure to be set.
         temporal: A client for the same agent. Runs then go to its workers, which make their own `deps`.
-        grace: Seconds for which a write may go on at shutdown.
+        grace: Seconds that a write gets to finish at shutdown.
         page: Whether to serve the chat and inbox at the root.
         run_page: Makes the page of a run for operators, as `sekisho.cli.page.render` does.
     """
@@ -91,18 +91,18 @@ def create_app(
         raise DefinitionError("create_app takes an Agent, and a function from a request to an Identity or None.")
     if temporal and deps:
         raise DefinitionError("With temporal=, runs get their deps from Worker(deps=...). Move the function there.")
-    runner = TemporalRunner(agent, temporal) if temporal else Runner(agent, deps, grace)
-    service = Service(agent, runner, limits or Limits(), _is_verified(agent), run_page)
+    runner = TemporalRunner(agent, temporal) if temporal else LocalRunner(agent, deps, grace)
+    service = Service(agent, runner, limits or Limits(), _checks_answers(agent), run_page)
     quotas = Quotas(service.limits)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: object) -> AsyncIterator[None]:
         runner.is_stopping = False
-        looking = asyncio.create_task(runner.look_after())
+        recovering = asyncio.create_task(runner.recover_orphans())
         try:
             yield
         finally:
-            looking.cancel()
+            recovering.cancel()
             await runner.stop()
 
     routes = [
@@ -114,7 +114,7 @@ def create_app(
     return app
 
 
-def _is_verified(agent: Agent) -> bool:
+def _checks_answers(agent: Agent) -> bool:
     team = agent._lifecycle.config.team.values()
     return any(getattr(harness, "before_finish", None) for config in team for harness in config.harness)
 

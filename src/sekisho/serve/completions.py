@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sekisho.serve.events import Chunk, Drafts, End, Event, Message, Text
-from sekisho.serve.session import Place, Session
+from sekisho.serve.session import Cursor, Session
 from sekisho.serve.uploads import from_url
 from sekisho.serve.wire import EventStream, Refusal, invalid, json_response
 from sekisho.transcript import File, Reply, User, new_id
@@ -84,12 +84,12 @@ async def complete(request: Request, session: Session) -> Response:
     *earlier, prompt = body.messages
     key = request.headers.get("idempotency-key") or new_id(12)
     thread = session.thread(request.headers.get("sekisho-thread") or key)
-    place = await session.send(thread, key, prompt.text, prompt.files(), _history(earlier))
+    cursor = await session.send(thread, key, prompt.text, prompt.files(), _history(earlier))
     wants_usage = bool(body.stream_options and body.stream_options.include_usage)
-    translator = Translator(place.run_id, session.service.agent.name, wants_usage)
+    translator = Translator(cursor.run_id, session.service.agent.name, wants_usage)
     if body.stream:
-        return EventStream(session.translated(place, translator))
-    return await _whole(session, place, translator)
+        return EventStream(session.translated(cursor, translator))
+    return await _whole(session, cursor, translator)
 
 
 def _history(messages: list[ChatMessage]) -> list[User | Reply]:
@@ -102,8 +102,8 @@ def _history(messages: list[ChatMessage]) -> list[User | Reply]:
     return [each for each in said if each.text.strip() or (isinstance(each, User) and each.files)]
 
 
-async def _whole(session: Session, place: Place, translator: "Translator") -> Response:
-    *events, end = [event async for _, events in session.follow(place) for event in events]
+async def _whole(session: Session, cursor: Cursor, translator: "Translator") -> Response:
+    *events, end = [event async for _, events in session.follow(cursor) for event in events]
     assert isinstance(end, End)
     if end.is_error:  # OpenAI's clients would send the request again, and that would be another run.
         return json_response(_error(end), 502, {"x-should-retry": "false"})
@@ -139,8 +139,9 @@ class Translator:
         return []
 
     def _piece(self, step: str, text: str) -> str:
-        piece, self._has_spoken = "\n\n" if step == "start" and self._has_spoken else text, True
-        return piece
+        begins_later_message = step == "start" and self._has_spoken
+        self._has_spoken = True
+        return "\n\n" if begins_later_message else text
 
     def _chunk(self, delta: dict[str, str], reason: str | None = None) -> Chunk:
         return self.head | {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}

@@ -108,7 +108,7 @@ Chunk = dict[str, Any]
 
 
 class Translator(Protocol):
-    """A protocol's words for one stream of events."""
+    """Turns one stream of events into the chunks of a protocol."""
 
     def begin(self) -> Sequence[Chunk]: ...
 
@@ -118,11 +118,11 @@ class Translator(Protocol):
 class RunView:
     """Turns a run's entries, from its first, into events.
 
-    With `verified`, a hook may refuse or rewrite the answer, so nothing that the model says is shown until it is final.
+    With `checks_answers`, a hook may refuse or rewrite the answer, so the model's text is shown only once it is final.
     """
 
-    def __init__(self, access: Access, run_id: str, thread: str, verified: bool) -> None:
-        self._access, self._run_id, self._thread, self._verified = access, run_id, thread, verified
+    def __init__(self, access: Access, run_id: str, thread: str, checks_answers: bool) -> None:
+        self._access, self._run_id, self._thread, self._checks_answers = access, run_id, thread, checks_answers
         self._is_typed = False
         self._draft = ""  # The id of the message that the model is writing.
         self._shown_calls: set[str] = set()
@@ -131,8 +131,9 @@ class RunView:
 
     def see(self, position: int, event: Entry | Delta) -> list[Event]:
         if isinstance(event, Delta):
-            is_shown = event.kind == "text" and not (event.parent or self._verified or self._is_typed)
-            return [Text(self._draft, event.text)] if is_shown and event.text else []
+            is_own_text = event.kind == "text" and event.text and not event.parent
+            is_sent_whole = self._checks_answers or self._is_typed
+            return [Text(self._draft, event.text)] if is_own_text and not is_sent_whole else []
         here = f"{self._run_id}:{position}"
         match event:
             case Started(parent=""):
@@ -180,7 +181,9 @@ class RunView:
 
     def _step(self, reply: Reply, here: str) -> list[Event]:
         message, self._draft = self._draft or here, ""
-        events: list[Event] = [Message(message, "assistant", reply.text)] if reply.text and not self._verified else []
+        events: list[Event] = (
+            [Message(message, "assistant", reply.text)] if reply.text and not self._checks_answers else []
+        )
         if self._access.sees_tools and reply.stop == "done":
             self._shown_calls.update(call.id for call in reply.calls)
             events += (ToolCall(call.id, call.name, call.args, message) for call in reply.calls)
@@ -201,7 +204,7 @@ def as_text(output: Any) -> str:
 
 
 class Drafts:
-    """For protocols whose text can only be added to. It says what to open, add and close, as (step, id, text)."""
+    """For protocols that can only append text. Each step is ("start", "add" or "end", a message's id, text)."""
 
     def __init__(self) -> None:
         self._id = ""

@@ -21,11 +21,11 @@ class Identity:
     Args:
         name: Unique within the tenant, and never reused. It owns threads, and the journal keeps it with each answer.
         tenant: Nobody reaches a run or a question of another tenant, whatever their roles.
-        roles: They answer the questions that name one of these, in any user's thread. "*" stands for every role.
-        deps: `ctx.deps` for their own runs, when a request of theirs starts or resumes one.
-        state: Laid over their thread's state with each prompt.
-        sees_tools: They see the calls and results in their own threads, and why a rule ended a run.
-        operator: They see tools, settle uncertain writes, and open the page of any user's run.
+        roles: The user can answer questions that name one of these, in anyone's thread. "*" stands for all roles.
+        deps: `ctx.deps` for the user's own runs, when their request starts or resumes one.
+        state: Merged into the thread's state with each of the user's prompts.
+        sees_tools: The user sees the calls and results in their own threads, and why a rule ended a run.
+        operator: The user sees tools, settles uncertain writes, and can open the page of anyone's run.
     """
 
     name: str
@@ -77,7 +77,7 @@ class Access:
 
 
 def is_served(thread: str, metadata: Mapping[str, str]) -> bool:
-    """A fork copies a run's metadata to a thread of its own. It is its maker's experiment, and no user's run."""
+    """Whether the service made this thread. A fork copies a run's metadata, but does not belong to that user."""
     return thread.startswith(_prefix(metadata))
 
 

@@ -19,7 +19,7 @@ class Limits:
 
     Args:
         body_bytes: The size of a request, with the history and images that chat clients send.
-        requests_per_minute: All of a minute's may come at once.
+        requests_per_minute: A whole minute's requests may come in one burst.
         connections: Requests and streams that are open at once.
         runs: Runs that are under way at once. A paused run does not count.
     """
@@ -43,7 +43,7 @@ class Quota:
         self._tokens, self._filled = float(limits.requests_per_minute), time.monotonic()
         self._connections = 0
         self._admitted = self._starting = 0  # Runs: all so far, and those that the journal may not have yet.
-        self._known_over = 0
+        self._ended = 0
 
     @contextlib.contextmanager
     def request(self) -> Iterator[None]:
@@ -51,9 +51,11 @@ class Quota:
         self._tokens, self._filled = min(rate, self._tokens + (now - self._filled) * rate / 60), now
         if self._tokens < 1:
             wait = math.ceil((1 - self._tokens) * 60 / rate)
-            raise Refusal(429, "rate", f"The limit is {rate:,} requests a minute. Try again shortly.", retry_after=wait)
+            raise Refusal(
+                429, "rate_limit", f"The limit is {rate:,} requests a minute. Try again shortly.", retry_after=wait
+            )
         if self._connections >= (most := self._limits.connections):
-            raise Refusal(429, "connections", f"The limit is {most:,} open requests. Close one.", retry_after=1)
+            raise Refusal(429, "connection_limit", f"The limit is {most:,} open requests. Close one.", retry_after=1)
         self._tokens -= 1
         self._connections += 1
         try:
@@ -63,17 +65,17 @@ class Quota:
 
     @contextlib.asynccontextmanager
     async def run(self, count_unfinished: Callable[[], Awaitable[int]]) -> AsyncIterator[None]:
-        """Hold a place while a run starts.
+        """Hold one of the user's slots while a run starts.
 
         A run can end unwatched, or on a worker. So it counts until the limit seems reached, and then the journal is
         asked how many are really under way.
         """
         if self._is_full():
             recorded = self._admitted - self._starting
-            self._known_over = recorded - await count_unfinished()
+            self._ended = recorded - await count_unfinished()
         if self._is_full():
             message = f"The limit is {self._limits.runs:,} runs at once. Wait for one to end, or cancel it."
-            raise Refusal(429, "runs", message, retry_after=1)
+            raise Refusal(429, "run_limit", message, retry_after=1)
         self._admitted += 1
         self._starting += 1
         try:
@@ -82,7 +84,7 @@ class Quota:
             self._starting -= 1
 
     def _is_full(self) -> bool:
-        return self._admitted - self._known_over >= self._limits.runs
+        return self._admitted - self._ended >= self._limits.runs
 
 
 class Quotas:

@@ -21,8 +21,8 @@ from sekisho.serve import uploads
 from sekisho.serve.events import Event, RunView, Translator
 from sekisho.serve.identity import EVERY_ROLE, Access, Identity, digest
 from sekisho.serve.limits import Limits, Quota
-from sekisho.serve.runners import Runner, was_stopped
-from sekisho.serve.wire import Refusal, busy, data, invalid, not_found, read_json
+from sekisho.serve.runners import Runner, was_stopped_by_shutdown
+from sekisho.serve.wire import Refusal, busy, invalid, not_found, read_json, sse_event
 from sekisho.transcript import Decision, Delta, Entry, File, Message, Pending, Reply, Started, ToolResult, User, Verdict
 
 T = TypeVar("T")
@@ -34,8 +34,8 @@ BUSY_WAITS = (0.05, 0.1, 0.25, 0.5, 1)  # Seconds.
 log = logging.getLogger("sekisho")
 
 
-class Place(NamedTuple):
-    """Where a reader joins a run."""
+class Cursor(NamedTuple):
+    """Where a reader joins a run: it is sent the events after this position."""
 
     run_id: str
     thread: str
@@ -47,7 +47,7 @@ class Service:
     agent: Agent
     runner: Runner
     limits: Limits
-    verified: bool
+    checks_answers: bool
     run_page: Callable[[Sequence[Entry]], str] | None
 
 
@@ -57,7 +57,7 @@ class Asked:
 
     verdict: Verdict
     decision: Decision | None = None
-    answered_at: Place | None = None
+    answered_at: Cursor | None = None
 
 
 class Session:
@@ -84,23 +84,23 @@ class Session:
                 return run
         raise not_found("run")
 
-    async def rejoin(self, run: RunInfo) -> Place:
-        await self._runner.take_up(run, self._if_owner(run))
-        return Place(run.run_id, run.thread)
+    async def rejoin(self, run: RunInfo) -> Cursor:
+        await self._runner.resume_if_orphaned(run, self._if_owner(run))
+        return Cursor(run.run_id, run.thread)
 
     async def was_sent(self, thread: str, key: str, prompt: str) -> bool:
         return bool(await self.journal.thread_of(digest(thread, key, prompt)))
 
     async def send(
         self, thread: str, key: str, prompt: str, files: Sequence[File] = (), history: Sequence[Message] = ()
-    ) -> Place:
-        """Start a run. The same key and prompt again give the same run, which goes on if it failed or was cancelled."""
+    ) -> Cursor:
+        """Start a run. The same key and prompt give the same run again, resumed if it failed or was cancelled."""
         if not (prompt.strip() or files):
             raise invalid("The message is empty.")
         uploads.check(files, self.service.agent._lifecycle.config)
         run_id, user = digest(thread, key, prompt), self.access.user
 
-        async def attempt() -> Place:
+        async def attempt() -> Cursor:
             options: dict[str, Any] = {"thread": thread, "run_id": run_id, "files": files, "state": user.state}
             if latest := await self.latest(thread):
                 if await self.was_sent(thread, key, prompt):
@@ -108,19 +108,19 @@ class Session:
                 await self._check_is_free(latest)
             elif history:
                 options["history"] = history
-            async with self._place_for_a_run():
+            async with self._run_slot():
                 await self._runner.start(user, prompt, self.access.metadata, **options)
-            return Place(run_id, thread)
+            return Cursor(run_id, thread)
 
-        return await _patiently(attempt)
+        return await _retry_while_busy(attempt)
 
-    async def resume(self, run: RunInfo) -> Place:
+    async def resume(self, run: RunInfo) -> Cursor:
         if run.status not in ("failed", "cancelled"):
             return await self.rejoin(run)
-        async with self._place_for_a_run():
+        async with self._run_slot():
             with contextlib.suppress(BusyError):  # Another request has just done it.
                 await self._runner.resume(run, None, self.access.user)
-        return Place(run.run_id, run.thread)
+        return Cursor(run.run_id, run.thread)
 
     async def cancel(self, run: RunInfo) -> None:
         if run.status in OVER:
@@ -131,9 +131,9 @@ class Session:
         with contextlib.suppress(BusyError):  # It has been resumed already.
             await self._withdraw_questions(run)
 
-    async def answer(self, thread: str, ids: Collection[str], interpret: Callable[[Verdict], AnyAnswer]) -> Place:
+    async def answer(self, thread: str, ids: Collection[str], interpret: Callable[[Verdict], AnyAnswer]) -> Cursor:
         """Answer questions of a thread in the user's tenant. Sending the same answers again changes nothing."""
-        return await _patiently(lambda: self._answer(thread, ids, interpret))
+        return await _retry_while_busy(lambda: self._answer(thread, ids, interpret))
 
     async def inbox(self, limit: int) -> list[OpenQuestion]:
         """The open questions that the user can answer, oldest first."""
@@ -151,51 +151,53 @@ class Session:
         return sorted(theirs.values(), key=lambda each: each.asked)[:limit]
 
     def view(self, run_id: str, thread: str) -> RunView:
-        return RunView(self.access, run_id, thread, self.service.verified)
+        return RunView(self.access, run_id, thread, self.service.checks_answers)
 
-    async def follow(self, place: Place) -> AsyncGenerator[tuple[int, list[Event]], None]:
+    async def follow(self, cursor: Cursor) -> AsyncGenerator[tuple[int, list[Event]], None]:
         """The events of each position in one of the user's own runs. The last is always an `End`."""
-        view, result, position = self.view(place.run_id, place.thread), None, place.after
+        view, result, position = self.view(cursor.run_id, cursor.thread), None, cursor.after
         try:
-            async for position, event in self.service.agent.follow(place.run_id):  # The view needs it from the start.
+            async for position, event in self.service.agent.follow(cursor.run_id):  # The view needs it from the start.
                 if isinstance(event, Result):
                     result = event
                     continue
-                is_news = position >= place.after if isinstance(event, Delta) else position > place.after
-                if (events := view.see(position, event)) and is_news:
+                is_new = position >= cursor.after if isinstance(event, Delta) else position > cursor.after
+                if (events := view.see(position, event)) and is_new:
                     yield position, events
         except SekishoError:  # The run failed or was cancelled, as its last entry has told the view.
             pass
         except Exception:
-            log.exception("Run %s could not be followed.", place.run_id)
+            log.exception("Run %s could not be followed.", cursor.run_id)
         yield position, [view.end(result)]
 
-    async def translated(self, place: Place, translator: Translator) -> AsyncGenerator[bytes, None]:
-        yield b"".join(map(data, translator.begin()))
-        async for _, events in self.follow(place):
-            yield b"".join([data(chunk) for event in events for chunk in translator.translate(event)])
+    async def translated(self, cursor: Cursor, translator: Translator) -> AsyncGenerator[bytes, None]:
+        yield b"".join(map(sse_event, translator.begin()))
+        async for _, events in self.follow(cursor):
+            yield b"".join([sse_event(chunk) for event in events for chunk in translator.translate(event)])
 
-    async def _answer(self, thread: str, ids: Collection[str], interpret: Callable[[Verdict], AnyAnswer]) -> Place:
+    async def _answer(self, thread: str, ids: Collection[str], interpret: Callable[[Verdict], AnyAnswer]) -> Cursor:
         still_open = {each.pending.id for each in await self._open_questions(thread)}
         if not (latest := await self.latest(thread)):
             raise not_found("question")
         asked, end = _find_questions(await self.journal.atranscript(thread=thread), thread, ids)
         for question_id in ids:
             self._check_may_answer(asked.get(question_id), thread)
-        with _mistakes():
+        with _as_invalid_answer():
             given = {key: dataclasses.replace(interpret(asked[key].verdict), by=self.access.user.name) for key in ids}
-            news = {key: answer for key, answer in given.items() if _is_news(asked[key], answer, key in still_open)}
-        if not news:
+            new_answers = {
+                key: answer for key, answer in given.items() if _is_new_answer(asked[key], answer, key in still_open)
+            }
+        if not new_answers:
             await self.rejoin(latest)
             return next((each.answered_at for each in asked.values() if each.answered_at), end)
         owner = self._if_owner(latest)
-        async with self._place_for_a_run() if owner else contextlib.nullcontext():
-            with _mistakes():
-                run_id = await self._runner.resume(latest, news, owner)
-        return end if run_id == end.run_id else Place(run_id, thread)
+        async with self._run_slot() if owner else contextlib.nullcontext():
+            with _as_invalid_answer():
+                run_id = await self._runner.resume(latest, new_answers, owner)
+        return end if run_id == end.run_id else Cursor(run_id, thread)
 
     async def _withdraw_questions(self, run: RunInfo) -> None:
-        """Nobody should approve what has been called off. If the run is resumed, its rules ask anew."""
+        """Nobody should approve a call of a cancelled run. If the run is resumed, its rules ask anew."""
         async with self.service.agent._lifecycle.hold(run.run_id) as scope:
             for state in scope.ledger.open.values() if is_cancelled_by_client(scope) else ():
                 if state.phase in ("held", "asking"):
@@ -209,8 +211,8 @@ class Session:
         raise Refusal(403, "forbidden", "This question is for someone else.") if asked else not_found("question")
 
     async def _check_is_free(self, latest: RunInfo) -> None:
-        """A new prompt ends the run before it. It must not undo what a crash left, or what others are to decide."""
-        if latest.status == "unfinished" or await was_stopped(self.journal, latest):
+        """A new prompt would end the last run, so it is refused while that is unfinished or waits for others."""
+        if latest.status == "unfinished" or await was_stopped_by_shutdown(self.journal, latest):
             await self.rejoin(latest)
             raise busy()
         if any(each.kind == "uncertain" or each.role for each in await self._blocking(latest)):
@@ -231,7 +233,7 @@ class Session:
     def _if_owner(self, run: RunInfo) -> Identity | None:
         return self.access.user if self.access.owns(run.thread) else None
 
-    def _place_for_a_run(self) -> AbstractAsyncContextManager[None]:
+    def _run_slot(self) -> AbstractAsyncContextManager[None]:
         async def count() -> int:
             most = self.service.limits.runs
             return len(await self.journal.aruns(status="unfinished", metadata=self.access.metadata, limit=most))
@@ -239,7 +241,7 @@ class Session:
         return self._quota.run(count)
 
 
-async def _patiently(attempt: Callable[[], Awaitable[Place]]) -> Place:
+async def _retry_while_busy(attempt: Callable[[], Awaitable[Cursor]]) -> Cursor:
     """A thread's lock is often held just for a moment: by a run that is ending, or by the same request sent twice."""
     for seconds in BUSY_WAITS:
         with contextlib.suppress(BusyError):
@@ -248,8 +250,8 @@ async def _patiently(attempt: Callable[[], Awaitable[Place]]) -> Place:
     return await attempt()
 
 
-def _find_questions(entries: Sequence[Entry], thread: str, ids: Collection[str]) -> tuple[dict[str, Asked], Place]:
-    """The questions with these ids, and the place where the thread ends."""
+def _find_questions(entries: Sequence[Entry], thread: str, ids: Collection[str]) -> tuple[dict[str, Asked], Cursor]:
+    """The questions with these ids, and a cursor at the end of the thread."""
     asked: dict[str, Asked] = {}
     just_answered: list[Asked] = []
     run_id, position = "", 0
@@ -260,26 +262,26 @@ def _find_questions(entries: Sequence[Entry], thread: str, ids: Collection[str])
             case Verdict() if entry.id and entry.id in ids:
                 asked[entry.id] = Asked(entry)
             case Decision() if each := asked.get(entry.question):
-                each.decision, each.answered_at = entry, Place(run_id, thread, position)
+                each.decision, each.answered_at = entry, Cursor(run_id, thread, position)
                 just_answered.append(each)
             case User(from_runtime=True):  # The answers were to questions left open, and this run acts on them.
                 for each in just_answered:
-                    each.answered_at = Place(run_id, thread)
+                    each.answered_at = Cursor(run_id, thread)
             case User() | Reply():
                 just_answered.clear()
         position += 1
-    return asked, Place(run_id, thread, position)
+    return asked, Cursor(run_id, thread, position)
 
 
-def _is_news(asked: Asked, answer: AnyAnswer, is_open: bool) -> bool:
+def _is_new_answer(asked: Asked, answer: AnyAnswer, is_open: bool) -> bool:
     """This is decided without the thread's lock, so that a repeat is no error while the first answer is acted on."""
     verdict, first = asked.verdict, asked.decision
     assert verdict.call
     new = questions.decision_for(calls.Question(verdict.id, verdict.call, verdict), answer)
     if first and (first.answer, first.args, first.value) != (new.answer, new.args, new.value):
-        raise Refusal(409, "answered", "This question has had another answer, and that one stands.")
+        raise Refusal(409, "answered", "This question has already been given a different answer.")
     if not (first or is_open or isinstance(answer, Reject)):
-        raise Refusal(409, "closed", "This question has expired or was withdrawn, so it takes no answer.")
+        raise Refusal(409, "closed", "This question has expired or was withdrawn, so it cannot be answered.")
     return is_open and not first
 
 
@@ -288,11 +290,11 @@ def _waiting() -> Refusal:
 
 
 @contextlib.contextmanager
-def _mistakes() -> Iterator[None]:
-    """An answer that does not fit is explained to its sender. Each subclass of the error is the server's own affair."""
+def _as_invalid_answer() -> Iterator[None]:
+    """A plain `SekishoError` says why an answer does not fit, which its sender may see. Subclasses stay private."""
     try:
         yield
     except SekishoError as error:
         if type(error) is SekishoError:
-            raise Refusal(422, "unfit", str(error)) from None
+            raise Refusal(422, "invalid_answer", str(error)) from None
         raise

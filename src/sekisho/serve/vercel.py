@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from sekisho.answers import Answer, AnyAnswer, Approve, Reject
 from sekisho.serve.events import Chunk, Drafts, End, Event, Message, Question, Text, ToolCall, ToolOutcome
-from sekisho.serve.session import Place, Session
+from sekisho.serve.session import Cursor, Session
 from sekisho.serve.uploads import from_url
 from sekisho.serve.wire import HEADERS, EventStream, Name, invalid
 from sekisho.transcript import new_id
@@ -74,8 +74,8 @@ async def chat(request: Request, session: Session) -> Response:
     if message.role == "user":
         text = "".join(part.text for part in message.parts if part.type == "text")
         files = [from_url(part.url, part.filename) for part in message.parts if part.type == "file"]
-        place = await session.send(thread, message.id, text, files)
-        return _stream(session, place, None)
+        cursor = await session.send(thread, message.id, text, files)
+        return _stream(session, cursor, None)
     if not (answers := message.answers()):
         raise invalid("The request has neither a user's message nor an answer to a question.")
     return _stream(session, await session.answer(thread, answers, lambda question: answers[question.id]), message)
@@ -88,8 +88,8 @@ async def resume_stream(request: Request, session: Session) -> Response:
     return Response(status_code=204, headers=HEADERS)
 
 
-def _stream(session: Session, place: Place, continued: UIMessage | None) -> Response:
-    return EventStream(session.translated(place, Translator(place.run_id, continued)), STREAM_HEADERS)
+def _stream(session: Session, cursor: Cursor, continued: UIMessage | None) -> Response:
+    return EventStream(session.translated(cursor, Translator(cursor.run_id, continued)), STREAM_HEADERS)
 
 
 class Translator:

@@ -19,7 +19,7 @@ Name = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
 
 
 class Refusal(Exception):
-    """An answer other than success. Its message is written for the client, so it names nothing internal."""
+    """An HTTP error. Its message is written for the client, so it names nothing internal."""
 
     def __init__(self, status: int, code: str, message: str, *, retry_after: int | None = None) -> None:
         super().__init__(message)
@@ -82,7 +82,7 @@ def converted(value: Any, shape: type[T]) -> T:
         raise invalid(f"The request's JSON cannot be used: {error}") from None
 
 
-def data(value: Any) -> bytes:
+def sse_event(value: Any) -> bytes:
     """One event. Text is sent as it is, for markers such as [DONE]."""
     return b"data: %b\n\n" % (value.encode() if isinstance(value, str) else msgspec.json.encode(value))
 

@@ -25,7 +25,7 @@ _TOO_LONG = {TAG: "lost", "why": f"its JSON has over {MAX_KEPT_CHARS:,} characte
 
 
 class Content(Record, frozen=True):
-    """A result spelled out. A tool can return one, or any object whose `to_content()` does."""
+    """A result as text and files. A tool can return one, or any object whose `to_content()` does."""
 
     text: str
     files: tuple[File, ...] = ()

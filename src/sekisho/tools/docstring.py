@@ -19,7 +19,7 @@ _SPHINX_TYPE = re.compile(r"[:@](?:type +\S+|rtype) *:.*")
 
 
 class Docstring(NamedTuple):
-    """`unknown` has the names that are described as parameters and are none."""
+    """`unknown` has the names that are described as parameters, but that the function does not take."""
 
     description: str
     parameters: dict[str, str]

@@ -1,7 +1,7 @@
-"""What tells a parameter that the runtime fills in from those that a model does."""
+"""The marker for a parameter that the runtime fills in, rather than the model."""
 
 
 class Injected:
-    """The base of `Context`. It is apart so that a signature can be read without importing all that a context knows."""
+    """The base of `Context`. It has its own module so that reading a signature does not import `Context`."""
 
     __slots__ = ()

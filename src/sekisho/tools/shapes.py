@@ -245,7 +245,7 @@ class Leaf(Shape):
 
 
 class Serialized(Leaf):
-    """A type with a serializer of the user's. That may be there to mask something, so it is never gone round."""
+    """A type with a serializer of the user's. That may be there to mask something, so it is never bypassed."""
 
     def write(self, value: Any) -> Any:
         try:

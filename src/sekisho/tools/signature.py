@@ -87,7 +87,7 @@ def _check_decorator(tool: str, function: Callable[..., Any], names: list[str]) 
             own.bind_partial(**dict.fromkeys(names))
         except TypeError as error:
             raise DefinitionError(
-                f"Tool {tool}: its decorator hides a signature that it cannot be called by ({error}). "
+                f"Tool {tool}: its decorator's wrapper cannot be called with the tool's arguments ({error}). "
                 "Have the wrapper take **kwargs, or wrap it in a function of your own."
             ) from None
 
@@ -116,12 +116,11 @@ def read_callback(tool: str, function: Callable[..., Any], offered: Collection[s
     """A function that takes any of a tool's parameters by name."""
     callback, taken = _inspect(function)
     names = tuple(parameter.name for parameter in taken if parameter.kind in _BY_KEYWORD)
-    for name in names if offered is not None else ():
-        if name not in (offered or ()):
-            raise DefinitionError(
-                f"Tool {tool}: {callback.name} takes {name}, which the tool does not have. "
-                f"It can take a Context and any of: {', '.join(offered or ()) or 'nothing else'}."
-            )
+    if offered is not None and (unknown := [name for name in names if name not in offered]):
+        raise DefinitionError(
+            f"Tool {tool}: {callback.name} takes {unknown[0]}, which the tool does not have. "
+            f"It can take a Context and any of: {', '.join(offered) or 'nothing else'}."
+        )
     takes_all = offered is None or any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in taken)
     return replace(callback, names=None if takes_all else names)
 

@@ -67,7 +67,7 @@ def _row(run: Outline, node: Node) -> Html:
     if node.question:
         return _answer(node, node.question)
     kind, title, said, status, *more = _event(entry)
-    return _fold(run, node, kind, title, said, [said and prose(said), *more], status)
+    return _expandable_row(run, node, kind, title, said, [said and prose(said), *more], status)
 
 
 def _answer(node: EventNode, question: Question) -> Html:
@@ -122,7 +122,7 @@ def _step(run: Outline, step: StepNode) -> Html:
         said = reply.text or reply.error or "→ " + ", ".join(dict.fromkeys(call.name for call in reply.calls))
         status = "" if reply.stop == "done" else reply.stop
         note = f"{reply.usage.total_tokens:,} tokens" + (f" · {dollars(reply.usage.usd)}" if reply.usage.usd else "")
-    return _fold(
+    return _expandable_row(
         run,
         step,
         "step",
@@ -164,15 +164,15 @@ def _call(run: Outline, node: CallNode) -> Html:
     said, given = _given(call, language)
     before = [(call.args or call.malformed) and not node.is_agent and given]
     # A refusal's result only repeats its verdict, and a sub-agent's its answer.
-    repeats = result and node.children and (result.status == "denied" or (node.is_agent and result.status == "ok"))
-    after = list(_returned(result)) if result and not (repeats and not result.filtered) else []
+    is_repeat = result and node.children and (result.status == "denied" or (node.is_agent and result.status == "ok"))
+    after = list(_returned(result)) if result and (result.filtered or not is_repeat) else []
     if node.called and node.called.guards:
         passed = _part("Passed", _names(node.called.guards))
         before, after = (before, [passed, *after]) if node.questions else ([*before, passed], after)
     if result and result.remark:
         after.append(_part("Remark", prose(result.remark)))
     notable = language or node.children or node.status != "ok" or (result and result.files)
-    return _fold(
+    return _expandable_row(
         run,
         node,
         "agent" if node.is_agent else "call",
@@ -235,7 +235,7 @@ def _names(names: Any) -> Html:
     return h("p.names", [h("code", name) for name in names] or "none")
 
 
-def _fold(
+def _expandable_row(
     run: Outline,
     node: Node,
     kind: str,

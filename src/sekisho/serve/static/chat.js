@@ -92,8 +92,8 @@ export class Chat {
     const canResume = isLast && ["failed", "cancelled"].includes(status);
     const parts = [
       notice && status !== "paused" && h("span.notice", {}, notice),
-      canResume && h("button.plain", { onclick }, "Go on"),
-      this.me.opens_runs && runLink(runId),
+      canResume && h("button.plain", { onclick }, "Resume"),
+      this.me.can_open_runs && runLink(runId),
     ];
     run.lastChild.replaceChildren(...parts.filter(Boolean));
   }

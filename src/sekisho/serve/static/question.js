@@ -44,7 +44,7 @@ export function questionCard(question, me, onAnswered) {
     h("dl", {}, ...Object.entries(question.call.args ?? {}).flatMap(argument)),
     controls,
     problem,
-    h("footer.quiet", {}, about && h("span", {}, about), me.opens_runs && runLink(question.run_id)),
+    h("footer.quiet", {}, about && h("span", {}, about), me.can_open_runs && runLink(question.run_id)),
   );
 }
 

@@ -1,4 +1,4 @@
-"""What goes to the model along with a chat's next prompt: files, and news such as a command's output."""
+"""What goes to the model along with a chat's next prompt: files, and notes such as a command's output."""
 
 import contextlib
 import os
@@ -16,21 +16,21 @@ MENTION = re.compile(r'(?<!\S)@(?:"([^"\n]+)"|(\S+))')
 MAX_OUTPUT_CHARS = 16_000
 
 
-class Extras:
+class NextPrompt:
     def __init__(self, spec: AgentSpec) -> None:
         self._spec = spec
-        self.news: list[str] = []
+        self.notes: list[str] = []
         self.paths: list[str] = []
 
     def clear(self) -> None:
-        self.news, self.paths = [], []
+        self.notes, self.paths = [], []
 
     def attach(self, path: str, agent: Agent) -> None:
         self._with_files("", [path], agent)  # So that a file that cannot be sent is refused now.
         self.paths.append(path)
 
-    def run(self, command: str, screen: Screen) -> None:
-        """As the user, outside the sandbox."""
+    def run_command(self, command: str, screen: Screen) -> None:
+        """Run a `!COMMAND` as the user, outside the sandbox, and keep its output for the model."""
         printed = ""
         with (
             subprocess.Popen(
@@ -41,7 +41,7 @@ class Extras:
                 stderr=subprocess.STDOUT,
                 errors="replace",
             ) as process,
-            contextlib.suppress(KeyboardInterrupt),  # The terminal has told the command too.
+            contextlib.suppress(KeyboardInterrupt),  # Ctrl-C reaches the command as well, and ends it.
         ):
             for line in process.stdout or ():
                 screen.write(line)
@@ -50,10 +50,11 @@ class Extras:
             screen.line()
         if process.returncode:
             screen.line((f"Exit code {process.returncode}.", "red"))
-        self.news.append(f"[I ran `{command}` myself. Its exit code was {process.returncode}.]\n{printed}".rstrip())
+        self.notes.append(f"[I ran `{command}` myself. Its exit code was {process.returncode}.]\n{printed}".rstrip())
 
-    def added_to(self, prompt: str, agent: Agent, mentioned: list[str]) -> tuple[str, list[File]]:
-        return self._with_files("\n\n".join([*self.news, prompt]), [*dict.fromkeys([*self.paths, *mentioned])], agent)
+    def complete(self, prompt: str, agent: Agent, mentioned: list[str]) -> tuple[str, list[File]]:
+        """The prompt with the notes and the files' descriptions before it, and the files to send with it."""
+        return self._with_files("\n\n".join([*self.notes, prompt]), [*dict.fromkeys([*self.paths, *mentioned])], agent)
 
     def _with_files(self, prompt: str, paths: list[str], agent: Agent) -> tuple[str, list[File]]:
         if self._spec.coder is None:
