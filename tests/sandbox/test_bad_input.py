@@ -131,6 +131,16 @@ def test_one_file_cannot_pass_the_disk_limit():
     assert "File too large" in local("python", disk_mb=1).execute("open('a', 'wb').truncate(1 << 40)").error
 
 
+@pytest.mark.parametrize("kind", ["python", "portable", "container"])
+def test_files_from_just_before_an_interpreter_do_not_count_against_its_disk(kind, tmp_path):
+    def use_the_same_disk(_):  # Once free space drops, the sandbox's files are counted.
+        (tmp_path / "neighbour").write_bytes(bytes(20 << 20))
+
+    code, files = "import time; print(1); time.sleep(0.5)", {"large": bytes(8 << 20)}
+    done = local(kind, disk_mb=5).execute(code, files=files, on_output=use_the_same_disk)
+    assert (done.status, done.error) == ("ok", None)
+
+
 def test_a_deleted_file_that_is_still_open_counts_against_the_disk():
     code = "import tempfile, time; kept = []\nfor _ in range(300):\n"
     code += "    kept.append(f := tempfile.TemporaryFile()); f.write(bytes(10**6)); time.sleep(0.005)"

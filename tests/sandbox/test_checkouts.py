@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from sekisho import git
 from tests.sandbox.conftest import local, needs_namespaces
 from tests.sandbox.test_repositories import PRELUDE
 
@@ -136,3 +137,11 @@ def test_a_repository_that_is_not_the_workspaces_own_is_not_granted(projects, se
     sh(projects, setup)
     done = shell(projects / place, **options).execute(f"cat {projects}/main/.git/HEAD {projects}/home/.git/HEAD")
     assert (done.status, done.stdout) == ("error", "")
+
+
+def test_no_repository_is_granted_if_git_does_not_say_whether_the_workspace_is_ignored(projects, monkeypatch):
+    monkeypatch.setattr(git, "QUERY_SECONDS", 0.2)
+    (exclude := projects / "main/.git/info/exclude").unlink(missing_ok=True)
+    exclude.parent.mkdir(exist_ok=True)
+    os.mkfifo(exclude)  # git waits for a writer
+    assert shell(projects / "main/app").execute(f"cat {projects}/main/.git/HEAD").status == "error"

@@ -91,6 +91,14 @@ def test_judge0_refuses_files_that_the_server_would_not_unpack(judge0, judge0_se
     assert engine.execute(size).value == 11 << 20
 
 
+def test_a_judge0_session_goes_on_after_a_file_was_refused(judge0):
+    with judge0().session() as session:
+        session.execute("", files={"small.txt": "kept"})
+        with pytest.raises(SandboxError, match="MAX_EXTRACT_SIZE"):
+            session.execute("", files={"big.bin": bytes(11 << 20)})
+        assert session.execute("open('small.txt').read()").value == "kept"
+
+
 def test_judge0_refusals_name_the_cause(judge0, judge0_server):
     with pytest.raises(SandboxError, match="JUDGE0_API_KEY"):
         judge0(api_key="wrong").execute("")

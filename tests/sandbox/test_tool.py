@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import datetime
+import gc
 import os
 from typing import Literal
 
@@ -89,8 +90,19 @@ def test_sessions_are_capped_reclaimed_when_idle_and_closed(journal, scratch):
     assert "new sandbox" in run(sandbox, "x", thread="a", journal=journal)[0][0]
     engine.close()
     assert not os.listdir(scratch)
-    run(engine.as_tool(idle_seconds=0.1), "x = 1")
+    sandbox = engine.as_tool(idle_seconds=0.1)
+    run(sandbox, "x = 1")
     eventually(lambda: not os.listdir(scratch))
+
+
+def test_a_shared_engine_does_not_keep_the_sessions_of_agents_that_are_gone(scratch):
+    engine = local("python")
+    kept = engine.as_tool()
+    for sandbox in kept, engine, engine:  # Each agent makes a tool of its own from an engine.
+        run(sandbox, "x = 1")
+    eventually(lambda: gc.collect() >= 0 and len(os.listdir(scratch)) == 1, seconds=5)
+    engine.close()
+    assert not os.listdir(scratch)
 
 
 async def test_more_runs_than_sessions_take_turns():

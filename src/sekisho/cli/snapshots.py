@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from sekisho import SekishoError
+from sekisho import SekishoError, git
 from sekisho.cli import places
 
 MAX_FILES, MAX_BYTES, MAX_FILE_BYTES = 200_000, 4 << 30, 100 << 20
@@ -144,13 +144,8 @@ class SnapshotStore:
 
 
 def _git_files(folder: Path, options: str, **env: str) -> set[str]:
-    # The system's git comes first, since a sandbox may be able to write to a folder on PATH, such as a venv's.
-    git = shutil.which("git", path=os.defpath) or "git"
-    # The monitor is the one command that a repository's config could have this run.
-    command = [git, "-c", "core.fsmonitor=false", "ls-files", "-z", *options.split()]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        done = subprocess.run(command, cwd=folder, env=os.environ | env, input=b"", capture_output=True, timeout=60)
-        return set(os.fsdecode(done.stdout).split("\0")) - {""}
+        return set(git.query(folder, "ls-files", "-z", *options.split(), **env).split("\0")) - {""}
     return set()
 
 

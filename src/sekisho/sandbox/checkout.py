@@ -1,17 +1,15 @@
 """What a shell needs for git to work in its workspace, where the repository itself lies outside."""
 
 import os
-import shutil
 import subprocess
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from sekisho import git
 from sekisho.sandbox.policy import Checkout, SandboxPolicy, within
 from sekisho.sandbox.repositories import read_text
 from sekisho.transcript import File
-
-ANSWER_SECONDS = 10
 
 
 def granted(policy: SandboxPolicy, can_copy: Callable[[], bool]) -> SandboxPolicy:
@@ -20,7 +18,11 @@ def granted(policy: SandboxPolicy, can_copy: Callable[[], bool]) -> SandboxPolic
     In a subfolder, git would take all the files that it cannot see for deleted, and commit that. So there the
     repository is added only if the rest of the work tree is granted, or the tier can put a copy in its place.
     """
-    if not (policy.workspace and (found := _find(policy.workspace))):
+    try:
+        found = _find(policy.workspace) if policy.workspace else None
+    except subprocess.TimeoutExpired:  # Without git's answer, nothing is granted.
+        return policy
+    if not (policy.workspace and found):
         return policy
     needs_copy = not within(found.top, policy.writable + policy.read)
     if needs_copy and not can_copy():
@@ -54,7 +56,7 @@ def _find(workspace: Path) -> Checkout | None:
 
 
 def _belongs(workspace: Path, top: Path) -> bool:
-    """A repository in the home folder holds the user's settings, and an ignored folder is no part of a project."""
+    """Whether the workspace is part of the user's project at `top`. A repository in the home folder is no project."""
     is_the_users = not hasattr(os, "getuid") or (top / ".git").stat().st_uid == os.getuid()
     if Path.home().resolve().is_relative_to(top) or not is_the_users:
         return False
@@ -66,7 +68,7 @@ def _named(file: Path, prefix: str = "") -> Path:
 
 
 def settings(workspace: Path) -> list[File]:
-    """For the sandbox's home: who the user is there, and what they never commit. The rest may hold tokens."""
+    """Git's files for the sandbox's home: the user's name, email and ignore list. Other settings may hold tokens."""
     values = {key: _git(workspace, "config", f"user.{key}") for key in ("name", "email")}
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": " "})
     lines = [f'{key} = "{value.translate(escapes)}"\n' for key, value in values.items() if value]
@@ -77,12 +79,4 @@ def settings(workspace: Path) -> list[File]:
 
 
 def _git(folder: Path, *arguments: str) -> str:
-    # The system's git comes first, since a sandbox may be able to write to a folder on PATH, such as a venv's.
-    git = shutil.which("git", path=os.defpath) or "git"
-    # The monitor is the one command that a repository's configuration could have these queries run.
-    command = [git, "-c", "core.fsmonitor=false", "-C", str(folder), *arguments]
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=ANSWER_SECONDS)
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return os.fsdecode(done.stdout).removesuffix("\n")
+    return git.query(folder, *arguments).removesuffix("\n")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 from sekisho.sandbox import containers, deno, forkserver, guards, layout, native, proxy
@@ -65,6 +66,7 @@ class ContainerTier:
             memory=policy.memory,
             disk=policy.disk,
             processes=policy.processes,
+            started=time.time(),
         )
         profile = ConfinementProfile(self._language, 0, False, True, policy.network, True, proxy=bool(policy.hosts))
         name = f"sekisho-{os.urandom(8).hex()}"

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -36,7 +37,8 @@ class Engine(ABC):
 
     def __init__(self, files: Files = ()) -> None:
         self._files = read_files(files)
-        self._pools: list[forks.PerProcess[SessionPool]] = []
+        # Held weakly, so that a tool's sessions end with the tool, even if the engine outlives many agents.
+        self._pools: set[weakref.ref[forks.PerProcess[SessionPool]]] = set()
 
     @abstractmethod
     def _runner(self) -> SessionRunner:
@@ -103,7 +105,8 @@ class Engine(ABC):
         size = default_size() if max_sessions is None else max_sessions
         if size < 1 or idle_seconds <= 0:
             raise ValueError("max_sessions and idle_seconds must be above zero.")
-        self._pools.append(pool := forks.PerProcess(lambda: SessionPool(self._new_sandbox, size, idle_seconds)))
+        pool = forks.PerProcess(lambda: SessionPool(self._new_sandbox, size, idle_seconds))
+        self._pools.add(weakref.ref(pool, self._pools.discard))
         summary = summary or self._summary
         if self._files:
             summary += " Files in its folder: " + ", ".join(file.name for file in self._files) + "."
@@ -115,8 +118,9 @@ class Engine(ABC):
 
     def close(self) -> None:
         """End the sessions that this engine keeps as a tool. It can still be used afterwards."""
-        for pool in self._pools:
-            pool.get().close()
+        for reference in self._pools.copy():
+            if pool := reference():
+                pool.get().close()
 
 
 def _not_async(on_output: Callable[[Printed], object]) -> Callable[[Printed], object]:

@@ -176,9 +176,13 @@ class _Judge0Runner:
         self._ran = False
 
     def run(self, job: SandboxJob) -> Execution:
-        self._files |= {file.name: file for file in job.files}
+        earlier, self._files = self._files, self._files | {file.name: file for file in job.files}
         job.files = tuple(self._files.values())
-        execution = remote.until_stopped(job, self._engine._submit)
+        try:
+            execution = remote.until_stopped(job, self._engine._submit)
+        except SandboxError:
+            self._files = earlier  # a file that the server refused would make it refuse every later program too
+            raise
         self._files |= {file.name: file for file in execution.files}
         ran, self._ran = self._ran, True
         return execution.replace(notes=(*execution.notes, NO_VARIABLES)) if ran and execution.error else execution

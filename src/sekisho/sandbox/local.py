@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Unpack
@@ -145,6 +146,7 @@ class Shell(LocalEngine):
 
     def _start(self, scratch: Path, root: Path, job: SandboxJob) -> Interpreter:
         if self._git and self._policy.workspace:
-            with contextlib.suppress(SandboxError):  # an earlier program has put something in the way
+            # An earlier program may have put something in the way. The shell then runs without these settings.
+            with contextlib.suppress(SandboxError, subprocess.TimeoutExpired):
                 workspace.put(scratch / "home", checkout.settings(root))
         return super()._start(scratch, root, job)

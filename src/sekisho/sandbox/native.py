@@ -68,6 +68,7 @@ def plan(
         memory=policy.memory,
         disk=policy.disk,
         processes=policy.processes,
+        started=time.time(),
     )
 
 

@@ -35,10 +35,20 @@ def obstacle() -> Obstacle | None:
 
 
 def plan(policy: SandboxPolicy, scratch: Path, root: Path) -> SandboxPlan:
-    read = [str(path) for path in policy.read if not within(path, policy.writable)]
-    write = [str(path) for path in (root, scratch / "home", *policy.write)]
-    env = {"HOME": "/tmp", "TMPDIR": "/tmp"} | policy.env
-    return SandboxPlan([], str(scratch), str(root), read, write, [], {}, env, policy.memory, policy.disk, 1)
+    return SandboxPlan(
+        command=[],
+        scratch=str(scratch),
+        workspace=str(root),
+        read=[str(path) for path in policy.read if not within(path, policy.writable)],
+        write=[str(path) for path in (root, scratch / "home", *policy.write)],
+        mounts=[],
+        pins={},
+        env={"HOME": "/tmp", "TMPDIR": "/tmp"} | policy.env,
+        memory=policy.memory,
+        disk=policy.disk,
+        processes=1,
+        started=time.time(),
+    )
 
 
 class PortableInterpreter:

@@ -1,24 +1,23 @@
 """What git says of a workspace: which files it ignores, and which decide the commands that it runs."""
 
 import os
-import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-# A file named HEAD is what turns a plain folder into a repository, with whatever config lies beside it.
-NAMES = {".git", ".gitconfig"}
-LAST_NAMES = {"head"}
+from sekisho.git import query
+
+GIT_NAMES = {".git", ".gitconfig"}
 
 
 def ignored(root: Path) -> set[Path]:
-    names = _ask(root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    names = query(root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
     return {root / name for name in names.split("\0") if name}
 
 
 def controls(root: Path, path: Path) -> bool:
     """Whether writing a real path could change what the user's own git runs, outside any sandbox."""
-    if NAMES & {part.casefold() for part in path.parts} or path.name.casefold() in LAST_NAMES:
+    # A file named HEAD is what turns a plain folder into a repository, with whatever config lies beside it.
+    if GIT_NAMES & {part.casefold() for part in path.parts} or path.name.casefold() == "head":
         return True
     folders = [folder for folder in path.parents if folder.is_relative_to(root)]
     if any(_is_repository(folder) for folder in folders):
@@ -36,13 +35,13 @@ def _is_repository(folder: Path) -> bool:
 def _sources(folder: Path) -> Iterator[Path]:
     """The hooks and configuration that git uses in a folder, whether or not they exist yet."""
     yield Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
-    if hooks := _ask(folder, "rev-parse", "--git-path", "hooks").removesuffix("\n"):
+    if hooks := query(folder, "rev-parse", "--git-path", "hooks").removesuffix("\n"):
         yield folder / hooks
         yield from (folder / hooks).glob("*")  # These are often links into the work tree.
         if Path(hooks).name == "_":  # Husky's hooks only call the scripts one folder up.
             yield (folder / hooks).parent
-    top = folder / _ask(folder, "rev-parse", "--show-cdup").strip()
-    fields = _ask(folder, "config", "--list", "--show-origin", "-z").split("\0")
+    top = folder / query(folder, "rev-parse", "--show-cdup").strip()
+    fields = query(folder, "config", "--list", "--show-origin", "-z").split("\0")
     for origin, setting in zip(fields[::2], fields[1::2], strict=False):
         key, _, value = setting.partition("\n")
         if origin.startswith("file:"):
@@ -51,15 +50,3 @@ def _sources(folder: Path) -> Iterator[Path]:
                 yield file.parent / os.path.expanduser(value)
             elif value and key == "core.fsmonitor":
                 yield top / os.path.expanduser(value)
-
-
-def _ask(folder: Path, *arguments: str) -> str:
-    """What git prints, or nothing where there is no git or no repository."""
-    # The system's git comes first, since a sandbox may be able to write to a folder on PATH, such as a venv's.
-    git = shutil.which("git", path=os.defpath) or "git"
-    # The monitor is the one command that a repository's config could have these queries run.
-    command = [git, "-c", "core.fsmonitor=false", "-C", str(folder), *arguments]
-    try:
-        return os.fsdecode(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=20).stdout)
-    except FileNotFoundError:
-        return ""

@@ -40,7 +40,7 @@ def main() -> None:
     link.thread(_listen, incoming, host, control, far_leash)
     forwarding = link.thread(_forward, host, *outputs)
     try:
-        verdict = warden.watch(pid, plan, meters.DiskMeter(plan.write, plan.disk), leash)
+        verdict = warden.watch(pid, plan, meters.DiskMeter(plan), leash)
     finally:
         warden.kill_all()
     forwarding.join()

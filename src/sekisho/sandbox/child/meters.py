@@ -6,8 +6,9 @@ import contextlib
 import os
 import shutil
 import stat
-import time
 from collections.abc import Iterator
+
+from .plan import SandboxPlan
 
 MAX_FILES = 200_000
 
@@ -73,10 +74,9 @@ def _size(status: os.stat_result) -> int:
 class DiskMeter:
     """What was written since the start. The folders are walked only once their file system has lost enough room."""
 
-    def __init__(self, paths: list[str], limit: int) -> None:
-        self._paths, self._limit = paths, limit
-        self._since = time.time() - 1  # the program may have a head start
-        self._volumes = list({os.stat(path).st_dev: path for path in paths}.values())
+    def __init__(self, plan: SandboxPlan) -> None:
+        self._paths, self._limit, self._started = plan.write, plan.disk, plan.started
+        self._volumes = list({os.stat(path).st_dev: path for path in plan.write}.values())
         self._most_free = self._free()
         self._headroom = 1.0
 
@@ -99,12 +99,17 @@ class DiskMeter:
         self._most_free, self._headroom = free, max(1 - used, 0.05)
         return used > 1
 
+    def _changed_since_start(self, status: os.stat_result) -> bool:
+        changed = max(status.st_ctime, status.st_mtime)
+        rounding = 2 if changed.is_integer() else 0  # some file systems round times down, by up to two seconds
+        return changed + rounding >= self._started
+
     def _written(self, family: list[int]) -> Iterator[os.stat_result]:
         pending = list(self._paths)
         while pending:
             path = pending.pop()
             with contextlib.suppress(OSError):
-                if max((status := os.lstat(path)).st_ctime, status.st_mtime) >= self._since:
+                if self._changed_since_start(status := os.lstat(path)):
                     yield status
                 if not os.path.islink(path):
                     pending += (os.path.join(path, name) for name in _list(path))

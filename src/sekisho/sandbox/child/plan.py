@@ -53,3 +53,4 @@ class SandboxPlan(NamedTuple):
     memory: int
     disk: int
     processes: int
+    started: float  # by the host's clock; files that changed earlier do not count against `disk`

@@ -35,7 +35,7 @@ def main(profile: ConfinementProfile, leash: socket.socket, control: list[int]) 
     try:
         size = int.from_bytes(leash.recv(4, socket.MSG_WAITALL), "big")
         plan = SandboxPlan(*json.loads(leash.recv(size, socket.MSG_WAITALL)))
-        verdict = watch(pid, plan, meters.DiskMeter(plan.write, plan.disk), leash)
+        verdict = watch(pid, plan, meters.DiskMeter(plan), leash)
     finally:
         kill_all()
     heard = b""

@@ -63,7 +63,7 @@ def main(*user_site: str) -> None:
     mailbox = Mailbox(Path(plan.scratch, mark))
     threading.Thread(target=_listen, args=[plan, mailbox], daemon=True).start()
     sandbox = _sandbox(plan, network, mailbox)
-    threading.Thread(target=_watch, args=[plan, meters.DiskMeter(plan.write, plan.disk), mailbox], daemon=True).start()
+    threading.Thread(target=_watch, args=[plan, meters.DiskMeter(plan), mailbox], daemon=True).start()
     here = Path(__file__).parent
     cell, guest = ((here / name).read_text("utf-8") for name in ("cell.py", "guest.py"))
     settings = cell, mark, NAP_SECONDS, _inside(plan.workspace), plan.env
