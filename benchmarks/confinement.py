@@ -16,7 +16,7 @@ import time
 from collections import defaultdict
 
 from sekisho import Agent
-from sekisho.sandbox import Python, containers
+from sekisho.sandbox import Python, container_client
 from sekisho.testing import ScriptedModel, call
 from sekisho.transcript import ToolResult
 
@@ -57,7 +57,8 @@ def timed(run):
 
 
 def starts(image, times):
-    bare = [*containers.find(image).command, "run", "--rm", "--network=none", *containers.ulimits(), image, "python3"]
+    client = container_client.find(image).command
+    bare = [*client, "run", "--rm", "--network=none", *container_client.ulimits(), image, "python3"]
     run_bare = lambda code: subprocess.run([*bare, "-c", code], capture_output=True, text=True)  # noqa: E731
     times["fresh run", "bare container"].append(timed(run_bare))
     for tier, engine in ("native", Python(tier="native")), ("container", Python(image=image)):

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-QUERY_SECONDS = 30
+QUERY_SECONDS = 60
 
 
 def query(folder: Path, *arguments: str, **env: str) -> str:

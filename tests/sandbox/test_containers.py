@@ -11,7 +11,7 @@ import pytest
 
 from sekisho.sandbox import JavaScript, Python, SandboxError, Shell
 from sekisho.sandbox.child.contained import has_uncovered_spelling
-from sekisho.sandbox.containers import inside
+from sekisho.sandbox.container_client import inside
 from tests.sandbox import image
 from tests.sandbox.conftest import eventually, guard, local
 from tests.sandbox.test_repositories import IDENTITY, PRELUDE, WAYS, git

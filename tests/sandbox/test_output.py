@@ -62,7 +62,7 @@ def test_the_pieces_add_up_to_the_result_however_the_bytes_are_cut(chunks, limit
     relay = OutputRelay(pieces.append)
     for chunk in chunks:
         buffer.add(chunk)
-        relay.tell("stdout", buffer.news())
+        relay.tell("stdout", buffer.unread_text())
     relay.finish(Execution("ok", buffer.text()))
     assert joined(pieces) == buffer.text()
 

@@ -5,9 +5,9 @@ import pytest
 
 from sekisho import Agent, Pending, ToolError
 from sekisho.sandbox import Shell
+from sekisho.sandbox.open_folder import is_special_on_windows
 from sekisho.testing import ScriptedModel, call
 from sekisho.toolkit import Workspace
-from sekisho.toolkit.opened import is_special_on_windows
 from tests.toolkit.conftest import git, through_gate
 
 CALLS = {

@@ -4,7 +4,7 @@ from sekisho.errors import require
 
 require("mcp", "mcp")
 
-from sekisho.mcp.link import ServerError  # noqa: E402
+from sekisho.mcp.connection import ServerError  # noqa: E402
 from sekisho.mcp.server import Server  # noqa: E402
 
 __all__ = ["Server", "ServerError"]

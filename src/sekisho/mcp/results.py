@@ -1,4 +1,4 @@
-"""A server's result, as a tool's."""
+"""Turning the result of an MCP call into the result of a tool."""
 
 import base64
 import json
@@ -10,7 +10,7 @@ import mcp
 from sekisho import Content, File, ToolError
 
 
-def carried_over(result: mcp.types.CallToolResult) -> str | Content:
+def to_tool_result(result: mcp.types.CallToolResult) -> str | Content:
     texts: list[str] = []
     files: list[File] = []
     for block in result.content:
@@ -38,17 +38,17 @@ def carried_over(result: mcp.types.CallToolResult) -> str | Content:
 
 def _repeats(texts: list[str], structured: Any) -> bool:
     """Whether the text has all that the structured content has. Servers are asked to send it both ways."""
-    if any(_spells(text, structured) for text in texts):
+    if any(_encodes(text, structured) for text in texts):
         return True
     if not (texts and isinstance(structured, dict) and structured.keys() == {"result"}):
         return False
-    value = structured["result"]  # The Python SDK wraps what is no object, and gives each item of a list a block.
-    if isinstance(value, list) and len(value) == len(texts) and all(map(_spells, texts, value)):
+    value = structured["result"]  # The Python SDK wraps non-objects like this, and gives each list item a block.
+    if isinstance(value, list) and len(value) == len(texts) and all(map(_encodes, texts, value)):
         return True
-    return any(_spells(text, value) for text in texts)
+    return any(_encodes(text, value) for text in texts)
 
 
-def _spells(text: str, value: Any) -> bool:
+def _encodes(text: str, value: Any) -> bool:
     try:
         return bool(text == value or json.loads(text) == value)
     except (ValueError, RecursionError):

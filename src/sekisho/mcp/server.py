@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import threading
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
@@ -13,8 +14,8 @@ import mcp
 
 from sekisho import Content, DefinitionError, Tool, ToolError, forks
 from sekisho.mcp import transports
-from sekisho.mcp.link import Link, log
-from sekisho.mcp.results import carried_over
+from sekisho.mcp.connection import ServerConnection, log
+from sekisho.mcp.results import to_tool_result
 from sekisho.tools.contract import Terms
 
 MAX_SUMMARY_CHARS = 4_000
@@ -52,16 +53,18 @@ class Server:
         self._contracts, self._prefix, self._timeout = contracts or {}, prefix, timeout
         self._only = [only] if isinstance(only, str) else only
         for name, terms in self._contracts.items():
-            for term in terms.keys() - {"name", "summary", *Terms.__annotations__}:
+            if unknown := terms.keys() - {"name", "summary", *Terms.__annotations__}:
+                term = min(unknown)
                 raise DefinitionError(f"The contract of {name} has the unknown term {term}. See those of `Tool`.")
         if timeout <= 0:
             raise DefinitionError("An MCP server's timeout must be above 0 seconds.")
-        if (env or cwd) if isinstance(source, str) else headers:
+        is_url = isinstance(source, str)
+        if (is_url and (env or cwd)) or (headers and not is_url):
             raise DefinitionError("env= and cwd= are for a command, and headers= is for a URL.")
         self._label, self._transport = (
             transports.http(source, headers or {}) if isinstance(source, str) else transports.stdio(source, env, cwd)
         )
-        self._link: forks.PerProcess[Link] | None = None
+        self._connection: forks.PerProcess[ServerConnection] | None = None
         self._tools: dict[str, Tool] | None = None
         self._lock = forks.PerProcess(threading.Lock)
 
@@ -78,11 +81,11 @@ class Server:
     def connect(self) -> Self:
         """Start or reach the server, and import its tools. It stays open until `close`, or the program's end."""
         with self._lock.get():
-            new_link = functools.partial(Link, self._label, self._transport, self._timeout)
-            self._link = self._link or forks.PerProcess(new_link, Link.disown)
-            link = self._link.get()
+            new_connection = functools.partial(ServerConnection, self._label, self._transport, self._timeout)
+            self._connection = self._connection or forks.PerProcess(new_connection, ServerConnection.disown)
+            connection = self._connection.get()
         try:
-            listed = link.submit(link.list_tools()).result()
+            listed = connection.submit(connection.list_tools()).result()
             self._tools = self._import(listed) if self._tools is None else self._tools
         except BaseException:
             self.close()
@@ -92,9 +95,9 @@ class Server:
     def close(self) -> None:
         """End the connection, and the server's process if it was started here."""
         with self._lock.get():
-            link, self._link = self._link, None
-        if link:
-            link.get().close()
+            connection, self._connection = self._connection, None
+        if connection:
+            connection.get().close()
 
     def __enter__(self) -> Self:
         return self.connect()
@@ -132,9 +135,9 @@ class Server:
 
     def _tool(self, listed: mcp.types.Tool, name: str) -> Tool:
         async def call(**arguments: Any) -> str | Content:
-            if not (link := self._link and self._link.get()):
+            if not (connection := self._connection and self._connection.get()):
                 raise ToolError(f"{self._label} is closed, so the call was not made.")
-            return carried_over(await asyncio.wrap_future(link.submit(link.call(listed.name, arguments))))
+            return to_tool_result(await asyncio.wrap_future(connection.submit(connection.call(listed.name, arguments))))
 
         schema = listed.input_schema
         if schema.get("properties") and not schema.keys() & OPEN_ENDED:
@@ -156,10 +159,10 @@ def _check_names(wanted: Collection[str], offered: Collection[str]) -> None:
 def _legal_names(names: Collection[str], prefix: str) -> dict[str, str]:
     """Names that every provider takes. One that is too long or would clash ends in a hash of the original."""
     plain = {name: re.sub(r"[^a-zA-Z0-9_-]", "_", prefix + name) for name in names}
-    taken = list(plain.values())
-    return {
-        name: legal
-        if 0 < len(legal) <= 64 and (legal == prefix + name or taken.count(legal) == 1)
-        else f"{legal[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-        for name, legal in plain.items()
-    }
+    uses, names_by_original = Counter(plain.values()), {}
+    for name, legal in plain.items():
+        clashes = legal != prefix + name and uses[legal] > 1  # A name that needed no change keeps it.
+        if clashes or not 0 < len(legal) <= 64:
+            legal = f"{legal[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+        names_by_original[name] = legal
+    return names_by_original

@@ -1,4 +1,4 @@
-"""The two ways to a server. Each comes with a label for messages, which holds no key."""
+"""The stdio and HTTP transports. Each comes with a label for error messages, which holds no secret."""
 
 import contextlib
 import functools
@@ -61,15 +61,15 @@ def http(url: str, headers: Mapping[str, str]) -> tuple[str, Transport]:
                 url, http_client=client, max_sse_event_size=64 << 20, keep_open_on_network_error=True
             ) as streams,
         ):
-            client.event_hooks["response"].append(functools.partial(_check, client))
+            client.event_hooks["response"].append(functools.partial(_classify_response, client))
             yield streams
 
     # The rest of a URL often holds a key.
     return f"The MCP server at {address.netloc.rpartition('@')[2]}", transport
 
 
-async def _check(client: httpx2.AsyncClient, response: httpx2.Response) -> None:
-    """The SDK reports all of these alike, yet after some a call may have run, and after others it has not."""
+async def _classify_response(client: httpx2.AsyncClient, response: httpx2.Response) -> None:
+    """Tell apart the HTTP errors after which a call may have run. The SDK reports them all alike."""
     status, request = response.status_code, response.request
     if request.method == "POST" and status in (401, 403, 429):
         raise RefusedError(f"HTTP {status}" + ("" if status == 429 else ". Check the key in headers="))

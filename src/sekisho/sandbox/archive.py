@@ -1,4 +1,4 @@
-"""The whole of what a model sees only part of, kept in files that its next program can page through or search."""
+"""Output that is too long to show a model, kept in files that its next program can page through or search."""
 
 import contextlib
 import hashlib
@@ -58,10 +58,12 @@ class OutputArchive:
             if not spool:
                 (spool := self.new_spool()).add(text.encode(errors="replace"))
             data = spool.read()
-            if len(text) > SHOWN or (part in streams and len(data) > self._output_limit):
-                # A value or an error may have been shortened in the sandbox already.
-                kept = "The whole" if part in streams else "More"
-                kept = kept if spool.is_whole else f"The start ({len(data):,} bytes)"
+            overflowed = part in streams and len(data) > self._output_limit
+            if len(text) > SHOWN or overflowed:
+                if not spool.is_whole:
+                    kept = f"The start ({len(data):,} bytes)"
+                else:  # A value or an error may have been shortened in the sandbox already.
+                    kept = "The whole" if part in streams else "More"
                 with contextlib.suppress(SandboxError):
                     path, lines = self._store(part, data), data.count(b"\n") + (not data.endswith(b"\n"))
                     yield f"{kept} of the {part} is in {path}, in {lines:,} lines. Search it, or print a page of it."

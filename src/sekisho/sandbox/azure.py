@@ -133,7 +133,9 @@ class _AzureRunner:
             notes = await self._prepare(client, job)
             for file in job.files:
                 folder, name = posixpath.split(file.name)
-                await client.request("POST", "/files", _in(folder), data=functools.partial(_form, name, file.data))
+                await client.request(
+                    "POST", "/files", _folder_query(folder), data=functools.partial(_form, name, file.data)
+                )
             before = await _list(client)
             execution = self._execution(await self._execute(client, job.code))
             files, left_out = await _download(client, await _list(client) - before)
@@ -160,8 +162,8 @@ class _AzureRunner:
             "timeoutInSeconds": math.ceil(self._engine._timeout),
             "outputStreamsMaxLength": remote.MAX_OUTPUT,
         }
-        patience = self._engine._timeout + remote.REQUEST_SECONDS
-        return await client.read(AzureExecution, "POST", "/executions", json=request, seconds=patience)
+        seconds = self._engine._timeout + remote.REQUEST_SECONDS
+        return await client.read(AzureExecution, "POST", "/executions", json=request, seconds=seconds)
 
     def _execution(self, outcome: AzureExecution) -> Execution:
         result = outcome.result or AzureResult()
@@ -198,7 +200,7 @@ class _AzureRunner:
             self._identifier = ""
 
 
-def _in(folder: str) -> dict[str, str]:
+def _folder_query(folder: str) -> dict[str, str]:
     return {"path": folder} if folder else {}
 
 
@@ -223,7 +225,7 @@ async def _download(client: remote.ServiceClient, changed: set[AzureFile]) -> tu
         data = None
         if len(files) < workspace.MAX_FILES and (each.size_in_bytes or 0) <= room:
             with contextlib.suppress(SandboxError):  # the program has run, and its result must not be lost to this
-                data = await client.request("GET", f"/files/{quote(name, safe='')}/content", _in(folder))
+                data = await client.request("GET", f"/files/{quote(name, safe='')}/content", _folder_query(folder))
         if data is None:
             left_out.append(each.path)
         else:

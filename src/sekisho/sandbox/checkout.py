@@ -20,7 +20,7 @@ def granted(policy: SandboxPolicy, can_copy: Callable[[], bool]) -> SandboxPolic
     """
     try:
         found = _find(policy.workspace) if policy.workspace else None
-    except subprocess.TimeoutExpired:  # Without git's answer, nothing is granted.
+    except (OSError, subprocess.TimeoutExpired):  # Without git's answer, nothing is granted.
         return policy
     if not (policy.workspace and found):
         return policy

@@ -10,7 +10,7 @@ from sekisho.tools import Context, Tool, tool
 
 
 def connect_tool(hosts: HostList) -> Tool:
-    # A read, since it only gives leave: the program does the sending, and its own call is the write.
+    # It is a read, since it only gives permission. The program does the sending, and the program's call is the write.
     @tool(effect="read", sends=True, untrusted=True, trusted=["host", "port"])
     def connect_to_host(
         host: Annotated[str, AfterValidator(canonical_host)], port: Annotated[int, Field(ge=1, le=65535)]

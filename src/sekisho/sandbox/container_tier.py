@@ -5,11 +5,11 @@ import shutil
 import time
 from pathlib import Path
 
-from sekisho.sandbox import containers, deno, forkserver, guards, layout, native, proxy
+from sekisho.sandbox import container_client, deno, forkserver, guards, layout, native, proxy
 from sekisho.sandbox.child.meters import fingerprint
 from sekisho.sandbox.child.plan import USERS, ConfinementProfile, SandboxPlan
-from sekisho.sandbox.contained import ContainerInterpreter, ContainerProcess
-from sekisho.sandbox.containers import ContainerClient, Mount, inside, outside
+from sekisho.sandbox.container_client import ContainerClient, Mount, inside, outside
+from sekisho.sandbox.container_interpreter import ContainerInterpreter, ContainerProcess
 from sekisho.sandbox.interpreter import Interpreter
 from sekisho.sandbox.job import SandboxJob
 from sekisho.sandbox.packages import ChosenPython
@@ -23,14 +23,14 @@ CHILD = "/.sekisho"  # where a container finds the child package
 class ContainerTier:
     def __init__(self, language: str, policy: SandboxPolicy, python: ChosenPython, image: str | None) -> None:
         self._language, self._policy, self._python = language, policy, python
-        self._image = image or os.environ.get("SEKISHO_IMAGE") or containers.DEFAULT_IMAGE
-        if not isinstance(self._image, str) or not containers.IMAGE.fullmatch(self._image):
+        self._image = image or os.environ.get("SEKISHO_IMAGE") or container_client.DEFAULT_IMAGE
+        if not isinstance(self._image, str) or not container_client.IMAGE.fullmatch(self._image):
             raise ValueError(f"image is the name of an image, such as 'python:3.13', not {self._image!r}.")
 
     def obstacle(self) -> Obstacle | None:
         if not self._python.is_default:
             return Obstacle("python= and packages= need the native tier", "Install the packages in your image.")
-        found = containers.find(self._image)
+        found = container_client.find(self._image)
         return found if isinstance(found, Obstacle) else None
 
     def guards(self) -> list[Guard]:
@@ -42,13 +42,13 @@ class ContainerTier:
 
     @property
     def _client(self) -> ContainerClient:
-        found = containers.find(self._image)
+        found = container_client.find(self._image)
         assert isinstance(found, ContainerClient)  # there was no obstacle, and that is remembered
         return found
 
     def start(self, scratch: Path, root: Path, job: SandboxJob) -> Interpreter:
         policy, own = self._policy, [root, scratch / "home"]
-        read_only = [*layout.interpreter().values(), *map(str, policy.read_only)]
+        read_only = [*layout.host_python_files().values(), *map(str, policy.read_only)]
         repositories = Repositories(
             policy.writable if policy.protect_git else (), skip=read_only, checkout=policy.checkout
         )
@@ -68,7 +68,15 @@ class ContainerTier:
             processes=policy.processes,
             started=time.time(),
         )
-        profile = ConfinementProfile(self._language, 0, False, True, policy.network, True, proxy=bool(policy.hosts))
+        profile = ConfinementProfile(
+            self._language,
+            landlock=0,
+            namespaces=False,  # the container has its own, so the worker makes none
+            fork=True,
+            network=policy.network,
+            unix_sockets=True,
+            proxy=bool(policy.hosts),
+        )
         name = f"sekisho-{os.urandom(8).hex()}"
         command = self._client.run(name, self._image, policy, [*_mounts(grants, policy, scratch), self._users(scratch)])
         command += ["-I", "-X", "utf8", "-c", forkserver.BOOT, CHILD, "contained"]
@@ -119,9 +127,10 @@ def _under_alias(alias: str, real: str, mounts: list[Mount]) -> list[Mount]:
 
 def _cover(scratch: Path, hidden: str) -> str:
     """Something empty that nobody may open, to mount over a hidden path."""
-    cover = scratch / ("hidden-folder" if os.path.isdir(hidden) else "hidden-file")
-    if not cover.exists():
-        cover.mkdir(0) if os.path.isdir(hidden) else cover.touch(
-            0o600 if os.name == "nt" else 0
-        )  # or it could not be removed
+    is_folder = os.path.isdir(hidden)
+    cover = scratch / ("hidden-folder" if is_folder else "hidden-file")
+    if is_folder:
+        cover.mkdir(0, exist_ok=True)
+    elif not cover.exists():
+        cover.touch(0o600 if os.name == "nt" else 0)  # Windows could not remove a read-only file
     return str(cover)

@@ -1,4 +1,4 @@
-"""How deno is started. Its own permissions stand inside the confinement, as a second wall."""
+"""How deno is started. Its own permissions are a second layer of protection, inside the confinement."""
 
 from collections.abc import Callable
 from pathlib import Path

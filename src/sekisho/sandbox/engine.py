@@ -17,7 +17,7 @@ from sekisho.sandbox.tool import CodeTool
 from sekisho.tools import Tool
 from sekisho.transcript import Effect, File, Printed
 
-PATIENCE = 600  # seconds; a loop that has been stopped would never answer
+LISTENER_SECONDS = 600  # the wait for `on_output` is bounded, since a stopped event loop would never answer
 NOT_AWAITED = "on_output is not awaited, so it cannot be async. Pass a plain function, such as a queue's put_nowait."
 FORKED = "This ran in a new sandbox: earlier variables and temporary files stayed with the process that forked."
 
@@ -48,7 +48,7 @@ class Engine(ABC):
     def guards(self) -> list[Guard]:
         """Which protections are in force for this engine on this host."""
 
-    def _has_room_for(self, attachment: File) -> bool:
+    def _accepts_attachment(self, attachment: File) -> bool:
         return is_relative(attachment.name)
 
     def _description(self) -> str:
@@ -111,7 +111,7 @@ class Engine(ABC):
         if self._files:
             summary += " Files in its folder: " + ", ".join(file.name for file in self._files) + "."
         code = CodeTool(
-            name, self.language, self._tools, pool, self._keeps_variables, self._has_room_for, self._connect
+            name, self.language, self._tools, pool, self._keeps_variables, self._accepts_attachment, self._connect
         )
         defaults = {"effect": self._effect, "sends": self._sends, "untrusted": self._sends}
         return code.contract(summary, defaults | contract | {"_remark": self._description()})
@@ -123,8 +123,8 @@ class Engine(ABC):
                 pool.get().close()
 
 
-def _not_async(on_output: Callable[[Printed], object]) -> Callable[[Printed], object]:
-    """Nothing awaits a listener, so an async one would lose the output without a word."""
+def _refuse_async(on_output: Callable[[Printed], object]) -> Callable[[Printed], object]:
+    """Refuse an async listener. Nothing would await it, so the output would be lost silently."""
     if inspect.iscoroutinefunction(on_output):
         raise TypeError(NOT_AWAITED)
 
@@ -137,13 +137,13 @@ def _not_async(on_output: Callable[[Printed], object]) -> Callable[[Printed], ob
 
 
 def _on_this_loop(on_output: Callable[[Printed], object]) -> Callable[[Printed], object]:
-    """For the thread that runs a program. It waits for each call, and so gets what that raises."""
+    """Wrap a listener so that the program's thread runs it on this event loop, and gets any error that it raises."""
     loop = asyncio.get_running_loop()
 
     async def call(printed: Printed) -> None:
         on_output(printed)
 
-    return lambda printed: asyncio.run_coroutine_threadsafe(call(printed), loop).result(PATIENCE)
+    return lambda printed: asyncio.run_coroutine_threadsafe(call(printed), loop).result(LISTENER_SECONDS)
 
 
 class Session:
@@ -176,29 +176,29 @@ class Session:
         return await self._arun(new_job(code, inputs, files), on_output)
 
     def _run(self, job: SandboxJob, on_output: Callable[[Printed], object] | None) -> Execution:
-        sandbox, notes = self._here()
-        job.output.listener = on_output and _not_async(on_output)
-        execution = self._noted(sandbox.execute(job), notes)
+        sandbox, notes = self._current_sandbox()
+        job.output.listener = on_output and _refuse_async(on_output)
+        execution = self._with_notes(sandbox.execute(job), notes)
         job.output.finish(execution)
         return execution
 
     async def _arun(self, job: SandboxJob, on_output: Callable[[Printed], object] | None) -> Execution:
-        sandbox, notes = self._here()
-        on_output = on_output and _not_async(on_output)
+        sandbox, notes = self._current_sandbox()
+        on_output = on_output and _refuse_async(on_output)
         job.output.listener = on_output and _on_this_loop(on_output)
-        execution = self._noted(await sandbox.aexecute(job), notes)
+        execution = self._with_notes(await sandbox.aexecute(job), notes)
         job.output.listener = on_output
         job.output.finish(execution)
         return execution
 
-    def _here(self) -> tuple[LiveSandbox, tuple[str, ...]]:
+    def _current_sandbox(self) -> tuple[LiveSandbox, tuple[str, ...]]:
         """This process's sandbox, and a note if the earlier programs ran in another's."""
         if self._closed:
             raise SandboxError(CLOSED)
         sandbox = self._sandbox.get()
         return sandbox, (FORKED,) if self._used and not sandbox.used else ()
 
-    def _noted(self, execution: Execution, notes: tuple[str, ...]) -> Execution:
+    def _with_notes(self, execution: Execution, notes: tuple[str, ...]) -> Execution:
         self._used = True
         return execution.replace(notes=notes + execution.notes) if notes else execution
 

@@ -52,7 +52,7 @@ def find(python: str | os.PathLike[str]) -> PythonEnvironment:
     given = os.path.expanduser(python)
     found = shutil.which(os.path.join(given, "bin", "python") if os.path.isdir(given) else given)
     if not found:
-        raise ValueError(f"python names {given}, which is no program. Give a path such as .venv/bin/python.")
+        raise ValueError(f"python names {given}, which is not a program. Give a path such as .venv/bin/python.")
     executable = os.path.abspath(found)  # not resolved: a venv's interpreter is a link out of it
     known = _in_use.get(executable)
     if not known or any(os.path.realpath(name) != real for name, real in known.files.items()):
@@ -86,9 +86,8 @@ def activated(writable: Iterable[Path]) -> PythonEnvironment | None:
     python, granted = Path(folder, "bin", "python"), tuple(writable)
     if any(Path(folder).resolve().is_relative_to(each) for each in granted):
         python = python.resolve()
-        is_installation = re.fullmatch(r"python[\d.]*", python.name) and any(
-            python.parent.glob("../lib*/python3*/os.py")
-        )
+        has_standard_library = any(python.parent.glob("../lib*/python3*/os.py"))
+        is_installation = re.fullmatch(r"python[\d.]*", python.name) and has_standard_library
         if not is_installation or any(python.is_relative_to(each) for each in granted):
             return None
     try:

@@ -22,7 +22,7 @@ from sekisho.sandbox.environment import PythonEnvironment
 from sekisho.sandbox.records import SandboxError
 
 CHILD = Path(__file__).resolve().parent / "child"
-START_SECONDS, PATIENCE = 120, 30
+START_SECONDS, LEASH_SECONDS = 120, 30
 
 # Loads the child package under a name of its own, without the sekisho package around it.
 BOOT = """
@@ -75,7 +75,7 @@ class SandboxPipes:
                 far.append(reports)
             socket.send_fds(server, [json.dumps(profile).encode()], far)
             self.close = ours.pop_all().close
-        self.leash.settimeout(PATIENCE)
+        self.leash.settimeout(LEASH_SECONDS)
         self.control.setblocking(False)
 
     def intact(self) -> bool:
@@ -101,17 +101,18 @@ class ForkServer:
         """A sandbox that waits for its plan. The next one is forked at once, so that nobody waits for that."""
         with self._lock:
             try:
-                server, lines, self._spare = self._ensure()[0], self._spare, None
-                if lines and not (lines.profile == profile and lines.intact()):
-                    lines.close()
-                    lines = None
-                lines = lines or SandboxPipes(server, profile)
+                server, pipes, self._spare = self._ensure()[0], self._spare, None
+                if pipes and not (pipes.profile == profile and pipes.intact()):
+                    pipes.close()
+                    pipes = None
+                pipes = pipes or SandboxPipes(server, profile)
             except OSError as error:
-                hint = " Raise the limit with ulimit -n, or keep fewer sessions." * (error.errno == errno.EMFILE)
+                is_out_of_descriptors = error.errno == errno.EMFILE
+                hint = " Raise the limit with ulimit -n, or keep fewer sessions." if is_out_of_descriptors else ""
                 raise SandboxError(f"The sandbox could not be started: {error}.{hint}") from error
             with contextlib.suppress(OSError):
                 self._spare = SandboxPipes(server, profile)
-            return lines
+            return pipes
 
     def _ensure(self) -> tuple[socket.socket, HostAbilities]:
         if self._running and self._running[0].poll() is not None:
@@ -169,7 +170,7 @@ def server(python: PythonEnvironment, flavour: Literal["plain", "data"]) -> Fork
 
 
 def abilities() -> HostAbilities:
-    """What this host offers, less what the environment asks to do without, to try out how an older host behaves."""
+    """What this host offers. SEKISHO_NAMESPACES and SEKISHO_LANDLOCK_ABI lower that, to imitate an older host."""
     if sys.platform != "linux":
         return HostAbilities(0, reason="Landlock exists only on Linux", remedy="Run under Linux, in a VM or in WSL 2.")
     found = server(environment.own(), "plain").abilities()

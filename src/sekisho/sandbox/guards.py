@@ -1,4 +1,4 @@
-"""Which protections hold, told as they are: a guard that is weakened is not in force."""
+"""The report of which protections hold on each tier. A weakened one is reported as not in force."""
 
 import os
 import sys

@@ -13,6 +13,7 @@ from sekisho.sandbox.proxy import Proxy
 from sekisho.sandbox.records import OutputBuffer, Status
 
 MAX_MESSAGE, MAX_CALLS, MAX_CONNECTIONS = 8 << 20, 1000, 10_000
+WAKE_EVERY = 0.5  # seconds between reminders to the warden that a program is running
 USE_LESS = "Hold less at once, such as a file in chunks or only the columns needed. The user can raise memory_mb."
 
 

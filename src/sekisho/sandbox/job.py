@@ -15,12 +15,12 @@ from sekisho.transcript import File, Printed
 
 MAX_JOB = 64 << 20
 TICK = 0.05  # how soon a runner notices `stop`
-CONNECT = "<connect>"  # the name of the call that a connection waits in, which no function can have
+CONNECT = "<connect>"  # a waiting connection appears as a call of this name, which no function can have
 
 Files = Mapping[str, bytes | str] | Iterable[File | str | os.PathLike[str]]
 
 
-class ToolCall(msgspec.Struct, tag="call"):
+class CallRequest(msgspec.Struct, tag="call"):
     name: str
     arguments: dict[str, Any]
 
@@ -67,13 +67,13 @@ class SandboxJob:
     stop: StopSignal = field(default_factory=StopSignal)
     removed: Collection[str] = ()  # the engine's files that its thread has deleted
     output: OutputRelay = field(default_factory=OutputRelay)
-    for_model: bool = False  # who is shown only part of a long output
+    for_model: bool = False  # a model sees only part of a long output, so the whole is kept in a file
 
 
 class BlockedProgram(Protocol):
     """A program that waits for the answer to a tool call. The wait does not count against its timeout."""
 
-    call: ToolCall
+    call: CallRequest
 
     def answer(self, reply: dict[str, Any], /) -> "Execution | BlockedProgram":
         """Let it go on, as `SessionRunner.run` does."""

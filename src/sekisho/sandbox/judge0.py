@@ -36,7 +36,7 @@ class Judge0Language(msgspec.Struct):
     name: str
 
 
-class Limits(msgspec.Struct):
+class Judge0Limits(msgspec.Struct):
     max_extract_size: int = STOCK_EXTRACT_KB
 
 
@@ -198,10 +198,10 @@ class _Judge0Runner:
 
 async def _check_size(client: remote.ServiceClient, files: tuple[File, ...]) -> None:
     """A server that cannot unpack the files says nothing, and runs the program on what it has of them."""
-    size, limits = sum(len(file.data) for file in files), Limits()
+    size, limits = sum(len(file.data) for file in files), Judge0Limits()
     if size > limits.max_extract_size * 1024:
         with contextlib.suppress(SandboxError):  # An operator may have raised the limit, and may hide this route.
-            limits = await client.read(Limits, "GET", "/config_info")
+            limits = await client.read(Judge0Limits, "GET", "/config_info")
     if size > limits.max_extract_size * 1024:
         raise SandboxError(
             f"The files have {size:,} bytes, and this Judge0 unpacks at most {limits.max_extract_size * 1024:,}. "

@@ -45,7 +45,7 @@ class Grants:
         readable = _outermost([*software, *map(name, policy.read)])
         self.read = [path for path in readable if not _within(path, self.write)]
         # The host runs its interpreters unconfined, so a program must not change them.
-        protected = [*map(name, (*policy.read_only, *pinned)), *map(name, interpreter().values())]
+        protected = [*map(name, (*policy.read_only, *pinned)), *map(name, host_python_files().values())]
         self.read_only = _outermost(path for path in protected if _within(path, self.write))
         self.hidden = _outermost(map(name, policy.hidden))
 
@@ -65,8 +65,7 @@ class RootLayout(Grants):
     """The grants, and the host's software beside them."""
 
     def __init__(self, policy: SandboxPolicy, programs: list[str], own: list[Path], pinned: list[Path]) -> None:
-        for_network = f"{RESOLVER} {CERTIFICATES}" if policy.network else CERTIFICATES if policy.hosts else ""
-        names = software(for_network) | _resolved([*programs, *map(str, policy.read + policy.aliases)])
+        names = software(_network_files(policy)) | _resolved([*programs, *map(str, policy.read + policy.aliases)])
         names |= _pythons(policy.pythons)
         super().__init__(policy, own, names.values(), pinned)
         self.copied = [str(policy.checkout.top)] if policy.checkout and policy.checkout.is_copied else []
@@ -91,15 +90,21 @@ class RootLayout(Grants):
         ]
 
 
+def _network_files(policy: SandboxPolicy) -> str:
+    if policy.network:
+        return f"{RESOLVER} {CERTIFICATES}"
+    return CERTIFICATES if policy.hosts else ""  # the proxy looks names up
+
+
 @functools.cache
-def software(for_network: str) -> dict[str, str]:
+def software(network_files: str) -> dict[str, str]:
     """What every sandbox may read: the system's programs."""
     paths = [os.path.join(prefix, name) for prefix in ("/", "/usr", "/usr/local") for name in SOFTWARE]
-    paths += [path for pattern in (SYSTEM + for_network).split() for path in glob.glob(pattern)]
+    paths += [path for pattern in (SYSTEM + network_files).split() for path in glob.glob(pattern)]
     return _resolved(paths)
 
 
-def interpreter() -> dict[str, str]:
+def host_python_files() -> dict[str, str]:
     """The files of every Python that the host runs, and of the code that it gives them."""
     return _pythons(environment.in_use())
 

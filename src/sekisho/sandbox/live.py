@@ -1,4 +1,4 @@
-"""A session's sandbox in one process, for any thread or event loop: they take turns, and any of them can close it."""
+"""A session's sandbox in this process. Threads and event loops take turns at it, and any of them can close it."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ NO_TOOLS = {"error": "Tools can be called only inside an agent."}
 
 
 class LiveSandbox:
-    """`files` go in with the first program."""
+    """A runner behind a lock. The engine's `files` are put in its workspace before the first program."""
 
     def __init__(self, runner: SessionRunner, files: tuple[File, ...]) -> None:
         self._runner, self._files = runner, files
@@ -122,7 +122,7 @@ class LiveSandbox:
         except asyncio.CancelledError:
             stop.by_ctrl_c = ctrl_c.get()()
             stop.set()
-            # Either waits for its turn, so the program has stopped by the end.
+            # Both wait for the lock, so the program has stopped by the time they return.
             await (self.suspend() if stop.by_ctrl_c else self.kill())
             raise
 

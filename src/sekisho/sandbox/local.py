@@ -28,7 +28,7 @@ class LocalEngine(Engine):
     def __init__(
         self, options: Options, tools: Iterable[Any], tier: str, image: str | None, python: ChosenPython
     ) -> None:
-        self._policy = policy = self._widened(new_policy(options))
+        self._policy = policy = self._extend_policy(new_policy(options))
         self._tier = tiers.choose(self.language, tier, image, policy, python)
         super().__init__(options.get("files", ()))
         self._tools = tuple(tools)
@@ -43,7 +43,7 @@ class LocalEngine(Engine):
             raise DefinitionError("Connections pass the gate only where hosts are listed. Pass network=[...].")
         return self._connect
 
-    def _widened(self, policy: SandboxPolicy) -> SandboxPolicy:
+    def _extend_policy(self, policy: SandboxPolicy) -> SandboxPolicy:
         return policy
 
     def _description(self) -> str:
@@ -52,9 +52,9 @@ class LocalEngine(Engine):
     def guards(self) -> list[Guard]:
         return self._tier.guards()
 
-    def _has_room_for(self, attachment: File) -> bool:
+    def _accepts_attachment(self, attachment: File) -> bool:
         """An attachment never replaces one of the user's own files, and never goes into a protected folder."""
-        if not super()._has_room_for(attachment):
+        if not super()._accepts_attachment(attachment):
             return False
         folder, name = self._policy.workspace, attachment.name
         return not (folder and os.path.lexists(folder / name)) and not self._policy.protects(name)
@@ -141,12 +141,12 @@ class Shell(LocalEngine):
         # What a build changes in the user's own folder stays there, and would only swell the transcript.
         self._returns_files = self._policy.workspace is None
 
-    def _widened(self, policy: SandboxPolicy) -> SandboxPolicy:
+    def _extend_policy(self, policy: SandboxPolicy) -> SandboxPolicy:
         return checkout.granted(policy, self._can_copy) if self._git else policy
 
     def _start(self, scratch: Path, root: Path, job: SandboxJob) -> Interpreter:
         if self._git and self._policy.workspace:
             # An earlier program may have put something in the way. The shell then runs without these settings.
-            with contextlib.suppress(SandboxError, subprocess.TimeoutExpired):
+            with contextlib.suppress(SandboxError, OSError, subprocess.TimeoutExpired):
                 workspace.put(scratch / "home", checkout.settings(root))
         return super()._start(scratch, root, job)

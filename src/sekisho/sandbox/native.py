@@ -21,13 +21,13 @@ from sekisho.sandbox.child.plan import (
     ConfinementProfile,
     SandboxPlan,
 )
-from sekisho.sandbox.interpreter import MAX_MESSAGE, InterpreterEnded
+from sekisho.sandbox.interpreter import MAX_MESSAGE, WAKE_EVERY, InterpreterEnded
 from sekisho.sandbox.layout import USER, RootLayout
 from sekisho.sandbox.policy import SandboxPolicy, within
 from sekisho.sandbox.records import OutputBuffer
 from sekisho.sandbox.repositories import Repositories
 
-CHUNK, WAKE_EVERY = 1 << 16, 0.5
+CHUNK = 1 << 16
 LANGUAGE_ENV = {
     "python": forkserver.PYTHON_ENV,
     "javascript": {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1", "DENO_NO_PACKAGE_JSON": "1"},
@@ -101,13 +101,13 @@ def _for_copied_work_tree(layout: RootLayout, path: str) -> dict[str, str]:
 
 class NativeInterpreter:
     def __init__(
-        self, lines: forkserver.SandboxPipes, plan: SandboxPlan, policy: SandboxPolicy, repositories: Repositories
+        self, pipes: forkserver.SandboxPipes, plan: SandboxPlan, policy: SandboxPolicy, repositories: Repositories
     ) -> None:
         self.stdout, self.stderr = OutputBuffer(policy.output), OutputBuffer(policy.output)
         self.audit = repositories.audit
-        self._close, self._pins = lines.close, plan.pins
-        self._leash, self._control, self._reports = lines.leash, lines.control, lines.reports
-        self._stdout_pipe, self._stderr_pipe = lines.stdout, lines.stderr
+        self._close, self._pins = pipes.close, plan.pins
+        self._leash, self._control, self._reports = pipes.leash, pipes.control, pipes.reports
+        self._stdout_pipe, self._stderr_pipe = pipes.stdout, pipes.stderr
         self._inbox, self._outbox = bytearray(), bytearray()
         self._why: str | int | None = None
         self._woken = time.monotonic()
@@ -116,7 +116,7 @@ class NativeInterpreter:
             self._events.register(each, select.POLLIN)
         self.proxy = proxy.take_over(policy.hosts, self._control) if policy.hosts else None
         if self.proxy:
-            self._events.register(self.proxy.bell, select.POLLIN)
+            self._events.register(self.proxy.wakeup, select.POLLIN)
         line = json.dumps(plan).encode() + b"\n"
         self.send(line)
         self._tell(len(line).to_bytes(4) + line)
@@ -143,8 +143,8 @@ class NativeInterpreter:
             self._gather(pipe)
         if self._leash.fileno() in ready:
             raise InterpreterEnded(self._verdict())
-        if self.proxy and self.proxy.bell.fileno() in ready:
-            self.proxy.bell.recv(1)
+        if self.proxy and self.proxy.wakeup.fileno() in ready:
+            self.proxy.wakeup.recv(1)
         if self._outbox:
             self._flush()
         return self._message() if ready.get(self._reports, 0) & ~select.POLLOUT else None
@@ -179,9 +179,9 @@ class NativeInterpreter:
             else:
                 self._events.unregister(pipe)
 
-    def _tell(self, word: bytes) -> None:
+    def _tell(self, command: bytes) -> None:
         with contextlib.suppress(OSError):
-            self._leash.sendall(word, socket.MSG_NOSIGNAL)
+            self._leash.sendall(command, socket.MSG_NOSIGNAL)
 
     def _verdict(self) -> str | int:
         """The warden speaks once, when every process of the sandbox is dead."""

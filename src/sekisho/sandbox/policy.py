@@ -92,10 +92,9 @@ class SandboxPolicy:
         if not self.workspace:
             return False
         path = self.workspace / name
-        is_gits = self.protect_git and ".git" in Path(name).parts
-        return is_gits or any(
-            within(each, self.hidden + self.read_only) for each in (path, Path(os.path.realpath(path)))
-        )
+        is_in_git_folder = self.protect_git and ".git" in Path(name).parts
+        protected = self.hidden + self.read_only
+        return is_in_git_folder or within(path, protected) or within(Path(os.path.realpath(path)), protected)
 
 
 def new_policy(given: Options) -> SandboxPolicy:
@@ -167,14 +166,16 @@ def _paths(option: str, given: Iterable[PathLike], base: PathLike = "") -> list[
             raise ValueError(f"{option} names {path}, which does not exist. {remedy}")
         real = path.resolve()
         if real == real.parent or within(real, [Path("/proc")]) or real == Path("/dev"):
-            raise ValueError(f"{option} names {path}, which would open the whole host. Name the folders needed.")
+            raise ValueError(f"{option} names {path}, which would expose the whole host. Name the folders needed.")
     return paths
 
 
 def _hosts(network: bool | Iterable[str]) -> HostList:
     if not isinstance(network, bool | Iterable):
         raise TypeError(f"network is True, False or a list of hosts, not {network!r}.")
-    return HostList([] if isinstance(network, bool) else [network] if isinstance(network, str) else network)
+    if isinstance(network, bool):
+        return HostList([])
+    return HostList([network] if isinstance(network, str) else network)
 
 
 def _environment(grant: Iterable[str] | Mapping[str, str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The sessions that an engine keeps as a tool: one for each conversation, few enough, and not for ever."""
+"""The sessions that an engine keeps as a tool: one for each conversation, capped in number and idle time."""
 
 import asyncio
 import contextlib
@@ -35,9 +35,9 @@ class SessionLease:
     sandbox: LiveSandbox
     busy: bool = False
     idle_since: float = 0.0
-    calls: set[str] = field(default_factory=set)
-    keys: set[str] = field(default_factory=set)
-    attached: int = 0
+    calls: set[str] = field(default_factory=set)  # the ids of the calls that were started in it
+    keys: set[str] = field(default_factory=set)  # their idempotency keys
+    attached: int = 0  # how many of the prompts' files it has been given
     changes: set[str] = field(default_factory=set)  # the ids of the changes that its workspace has
     paused: tuple[ProgramProgress, BlockedProgram] | None = None
 

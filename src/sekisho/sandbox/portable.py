@@ -1,4 +1,4 @@
-"""The portable tier, from the host. It uses only pipes and threads, so that it asks nothing of the platform."""
+"""The portable tier, from the host. It uses only pipes and threads, so it works on any system."""
 
 import contextlib
 import importlib.util
@@ -13,11 +13,12 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from sekisho import forks
 from sekisho.sandbox import environment, forkserver
 from sekisho.sandbox.child.plan import EXITS, FREEZE, NAP_SECONDS, THAW, SandboxPlan
+from sekisho.sandbox.child.threads import start_thread
 from sekisho.sandbox.interpreter import MAX_MESSAGE, InterpreterEnded
 from sekisho.sandbox.policy import SandboxPolicy, within
 from sekisho.sandbox.records import Obstacle, OutputBuffer, SandboxError
@@ -63,9 +64,9 @@ class PortableInterpreter:
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._process = process = _start()
         self._threads = [
-            _thread(self._read, process.stdout, lambda data: self.stdout.add(data)),
-            _thread(self._read, process.stderr, lambda data: self.stderr.add(data)),
-            _thread(self._write, process.stdin),
+            start_thread("portable", self._read, process.stdout, lambda data: self.stdout.add(data)),
+            start_thread("portable", self._read, process.stderr, lambda data: self.stderr.add(data)),
+            start_thread("portable", self._write, process.stdin),
         ]
         self.send(json.dumps([self._mark.decode(), policy.network, plan]).encode() + b"\n")
 
@@ -151,9 +152,3 @@ def _start() -> "subprocess.Popen[bytes]":
         )
     except OSError as error:
         raise SandboxError(f"The portable tier did not start: {error}. XDG_CACHE_HOME must be writable.") from error
-
-
-def _thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
-    thread = threading.Thread(target=target, args=arguments, name="sekisho-portable", daemon=True)
-    thread.start()
-    return thread

@@ -21,7 +21,7 @@ from sekisho.sandbox.interpreter import (
     explain,
     next_message,
 )
-from sekisho.sandbox.job import CONNECT, SandboxJob, ToolCall
+from sekisho.sandbox.job import CONNECT, CallRequest, SandboxJob
 from sekisho.sandbox.policy import SandboxPolicy
 from sekisho.sandbox.proxy import Connection
 from sekisho.sandbox.records import Execution, OutputBuffer, Status, shorten
@@ -34,7 +34,7 @@ CTRL_C = "The user interrupted the program before this one."
 
 
 class LocalProgram:
-    call: ToolCall
+    call: CallRequest
 
     def __init__(
         self,
@@ -55,12 +55,12 @@ class LocalProgram:
                 buffer.copy_to = self._spools[name].add
         self._seconds_left, self._calls_left = policy.timeout, MAX_CALLS
         self._connections_left = MAX_CONNECTIONS
-        self._connection: Connection | None = None  # what `call` is about, if that is no tool
-        self._patience: threading.Timer | None = None  # freezes it, if the answer to a connection is slow to come
+        self._connection: Connection | None = None  # set while `call` stands for a connection and not a tool
+        self._freeze_timer: threading.Timer | None = None  # freezes it, if the answer to a connection is slow to come
         self._frozen = self.blocked = False
-        self.loss_told = False
-        self.last_words: tuple[str, ...] = ()  # after Ctrl-C, for the next program's notes
-        self.audited = False  # and nothing was alive to change anything since
+        self.loss_reported = False
+        self.ctrl_c_notes: tuple[str, ...] = ()  # after Ctrl-C, for the next program's notes
+        self.audited = False  # after its last process had ended, so no further audit is needed
 
     def start(self, job: SandboxJob) -> "Execution | LocalProgram":
         self._end_connections()
@@ -73,7 +73,7 @@ class LocalProgram:
             self._interpreter.kill()
             status, error = explain(ended.why, self._interpreter, self._policy)
             self._notes += () if self._last else (LOST,)
-            self.loss_told = True
+            self.loss_reported = True
             return self._execution(status, None, error)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) or self._stop.by_ctrl_c:
@@ -81,7 +81,7 @@ class LocalProgram:
             else:
                 self.kill()
             raise
-        if isinstance(report, ToolCall):
+        if isinstance(report, CallRequest):
             self.call, self.blocked = report, True
             return self
         if self._last:
@@ -96,8 +96,8 @@ class LocalProgram:
 
     def _tell(self) -> None:
         if self._relay.listener:
-            self._relay.tell("stdout", self._interpreter.stdout.news())
-            self._relay.tell("stderr", self._interpreter.stderr.news())
+            self._relay.tell("stdout", self._interpreter.stdout.unread_text())
+            self._relay.tell("stderr", self._interpreter.stderr.unread_text())
 
     def _pass_on_ctrl_c(self, cause: BaseException) -> None:
         """A program that has not ended soon afterwards is killed, as it is by a second Ctrl-C."""
@@ -105,7 +105,7 @@ class LocalProgram:
             self._interpreter.interrupt()
             deadline = time.monotonic() + CTRL_C_SECONDS
             while isinstance(
-                report := next_message(self._interpreter, self._tell, deadline, Done | ToolCall), ToolCall
+                report := next_message(self._interpreter, self._tell, deadline, Done | CallRequest), CallRequest
             ):
                 self._deliver({"interrupt": True})
             if not isinstance(report, Done):
@@ -116,8 +116,8 @@ class LocalProgram:
                 raise
         self._end_connections()
         printed = self._printed_so_far()
-        self.last_words = (CTRL_C, *printed, *self._interpreter.audit())
-        for note in self.last_words[1:]:
+        self.ctrl_c_notes = (CTRL_C, *printed, *self._interpreter.audit())
+        for note in self.ctrl_c_notes[1:]:
             cause.add_note(note)
 
     def _printed_so_far(self) -> tuple[str, ...]:
@@ -155,11 +155,11 @@ class LocalProgram:
         """Answer with an interruption, so that the interpreter is free again. A program that won't end is killed."""
         self._seconds_left = min(self._policy.timeout, UNWIND_SECONDS)
         try:
-            while not self._connection:
+            while True:
+                if self._connection:  # refusing a connection would not stop the program
+                    raise InterpreterEnded("interrupted")
                 if isinstance(self._exchange({"interrupt": True}, successor.stop.check), Done):
                     break
-            else:  # a refused connection would not stop it
-                raise InterpreterEnded("interrupted")
         except BaseException as error:
             self.kill()
             if not isinstance(error, InterpreterEnded):
@@ -168,20 +168,20 @@ class LocalProgram:
         printed = self._printed_so_far()
         return INTERRUPTED.format(self.call.name), *(printed if self._stop.by_ctrl_c else ())
 
-    def _exchange(self, message: dict[str, Any], check: Callable[[], None]) -> Done | ToolCall:
+    def _exchange(self, message: dict[str, Any], check: Callable[[], None]) -> Done | CallRequest:
         self.blocked = False
         self._deliver(message)
         deadline = time.monotonic() + self._seconds_left
-        report: Done | ToolCall | Connection = next_message(self._interpreter, check, deadline, Done | ToolCall)
+        report: Done | CallRequest | Connection = next_message(self._interpreter, check, deadline, Done | CallRequest)
         self._seconds_left = deadline - time.monotonic()
         if isinstance(report, Connection):
             self._connection, self._connections_left = report, self._connections_left - 1
             if self._connections_left < 0:
                 raise InterpreterEnded("connections")
-            self._patience = threading.Timer(FREEZE_AFTER_SECONDS, self._freeze)
-            self._patience.start()
-            return ToolCall(CONNECT, report.wanted._asdict())
-        if isinstance(report, ToolCall):
+            self._freeze_timer = threading.Timer(FREEZE_AFTER_SECONDS, self._freeze)
+            self._freeze_timer.start()
+            return CallRequest(CONNECT, report.wanted._asdict())
+        if isinstance(report, CallRequest):
             self._calls_left -= 1
             if self._calls_left < 0:
                 raise InterpreterEnded("calls")
@@ -194,11 +194,11 @@ class LocalProgram:
         if not (proxy and connection):
             self._interpreter.send(msgspec.json.encode(message) + b"\n")
             return
-        if self._patience:
-            self._patience.cancel()
-            self._patience.join()
+        if self._freeze_timer:
+            self._freeze_timer.cancel()
+            self._freeze_timer.join()
         proxy.answer(connection, message)
-        if self._frozen:  # its client's own time limit has run out by now, so it must wake to find the answer there
+        if self._frozen:  # the client's timeout may have run out, so the answer must be there before it wakes
             connection.answered.wait(UNWIND_SECONDS)
             time.sleep(0.2)  # for the answer to cross into a container
             self._thaw()
@@ -208,7 +208,7 @@ class LocalProgram:
 
     def _execution(self, status: Status, value: Any, error: str | None) -> Execution:
         notes = self._notes + self._end_connections() + self._interpreter.audit()
-        self.audited = self.loss_told or self._last
+        self.audited = self.loss_reported or self._last
         files, left_out = self._changes.collect()
         execution = Execution(status, *self._take_output(), value, error, files, notes + left_out)
         if not self._archive:

@@ -14,10 +14,11 @@ from typing import Any
 
 from sekisho import forks
 from sekisho.sandbox.child.plan import PROXY_PORT
+from sekisho.sandbox.child.threads import start_thread
 from sekisho.sandbox.hosts import Destination, HostList, Unreachable
 
 MAX_HEAD, MAX_OPEN, MAX_NOTES, CHUNK = 1 << 16, 128, 5, 1 << 18
-PATIENCE = 30
+SOCKET_SECONDS = 30
 
 TUNNEL = re.compile(rb"CONNECT (?P<authority>[!-~]+) HTTP/1\.[01]")
 PLAIN = re.compile(rb"(?P<method>[A-Z-]+) http://(?P<authority>[^/?#@\s]+)(?P<path>[/?]\S*)? (?P<http>HTTP/1\.[01])")
@@ -47,7 +48,7 @@ class Connection:
         self._is_tunnel = self.is_cut = False
 
     def read_request(self) -> None:
-        self.client.settimeout(PATIENCE)
+        self.client.settimeout(SOCKET_SECONDS)
         (first, *headers), rest = _read_head(self.client, b"")
         self.client.settimeout(None)
         if tunnel := TUNNEL.fullmatch(first):
@@ -56,7 +57,7 @@ class Connection:
         elif plain := PLAIN.fullmatch(first):
             self.wanted = Destination.parse(plain["authority"].decode(), 80)
             line = b"%b /%b %b" % (plain["method"], (plain["path"] or b"").removeprefix(b"/"), plain["http"])
-            self._opening = _last_head(line, headers, b"Host: " + plain["authority"]) + rest
+            self._opening = _closing_head(line, headers, b"Host: " + plain["authority"]) + rest
         else:
             raise ValueError("it takes CONNECT, and requests for http:// addresses")
 
@@ -67,7 +68,7 @@ class Connection:
                     self.server = server = forks.close_on_fork(socket.socket(family))
                 if self.is_cut:
                     raise Unreachable("The program has ended.")
-                server.settimeout(PATIENCE)
+                server.settimeout(SOCKET_SECONDS)
                 server.connect(address)
                 server.settimeout(None)
                 server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -79,7 +80,7 @@ class Connection:
         raise Unreachable(f"{self.wanted} did not answer: {reason}.")
 
     def relay(self, server: socket.socket) -> None:
-        upload = _thread(self._copy, self.client, server, self._opening)
+        upload = start_thread("proxy", self._copy, self.client, server, self._opening)
         try:
             first = b"HTTP/1.1 200 Connection established\r\n\r\n" if self._is_tunnel else self._response(server)
             self.client.sendall(first)
@@ -90,12 +91,12 @@ class Connection:
         upload.join()
 
     def _response(self, server: socket.socket) -> bytes:
-        """Its head tells the client to close, or that would send its next request here, whichever host it is for."""
+        """The start of the response, with `Connection: close`. Otherwise a client would reuse it for other hosts."""
         (first, *headers), rest = _read_head(server, b"")
         while INTERIM.match(first):
             self.client.sendall(b"\r\n".join([first, *headers, b"", b""]))
             (first, *headers), rest = _read_head(server, rest)
-        return _last_head(first, headers) + rest
+        return _closing_head(first, headers) + rest
 
     def _copy(self, source: socket.socket, target: socket.socket, first: bytes) -> None:
         try:
@@ -112,14 +113,14 @@ class Connection:
         headers = [b"Content-Type: text/plain; charset=utf-8", b"Content-Length: %d" % len(body)]
         with contextlib.suppress(OSError):
             self.client.settimeout(1)
-            self.client.sendall(_last_head(f"HTTP/1.1 {status}".encode(), headers) + body)
+            self.client.sendall(_closing_head(f"HTTP/1.1 {status}".encode(), headers) + body)
             self.answered.set()
             self.client.shutdown(socket.SHUT_WR)
             while self.client.recv(CHUNK):  # closing with a request unread would reset it, and lose the answer
                 pass
 
     def cut(self) -> None:
-        """From any thread. The one that serves it wakes, and closes it."""
+        """Shut it down, from any thread. The thread that serves it then wakes and closes it."""
         self.is_cut = True
         for end in filter(None, (self.client, self.server)):
             with contextlib.suppress(OSError):
@@ -148,12 +149,12 @@ class Proxy:
         with self._lock:
             if len(self._open) < MAX_OPEN and not self._closed:
                 self._open.add(connection)
-                _thread(self._greet, connection)
+                start_thread("proxy", self._read_request, connection)
                 return
         self._note(f"A connection was dropped, since {MAX_OPEN} were open at once.")
         connection.close()
 
-    def _greet(self, connection: Connection) -> None:
+    def _read_request(self, connection: Connection) -> None:
         try:
             connection.read_request()
         except (OSError, ValueError) as error:
@@ -175,7 +176,7 @@ class Proxy:
         with self._lock:
             self._waiting.remove(connection)
             self._answered.add(connection)
-        _thread(self._serve, connection, reply)
+        start_thread("proxy", self._serve, connection, reply)
 
     def _serve(self, connection: Connection, reply: dict[str, Any]) -> None:
         status = "403 Forbidden"
@@ -190,7 +191,7 @@ class Proxy:
             self._forget(connection)
 
     def _note(self, text: str) -> None:
-        """Few clients show why a proxy refused them."""
+        """Keep a note for the result, since few clients show why a proxy refused them."""
         with self._lock:
             if len(self._notes) < MAX_NOTES:
                 self._notes[text] = None
@@ -243,32 +244,29 @@ def _read_head(source: socket.socket, read: bytes) -> tuple[list[bytes], bytes]:
     return read[:end].splitlines() or [b""], read[end + 4 :]
 
 
-def _last_head(first: bytes, headers: list[bytes], *added: bytes) -> bytes:
+def _closing_head(first: bytes, headers: list[bytes], *added: bytes) -> bytes:
     kept = [line for line in headers if not line.lower().startswith(FOR_ONE_HOP)]
     return b"\r\n".join([first, *added, *kept, b"Connection: close", b"", b""])
 
 
-def _thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
-    thread = threading.Thread(target=target, args=arguments, name="sekisho-proxy", daemon=True)
-    thread.start()
-    return thread
-
-
 class ListeningProxy(Proxy):
-    """A proxy whose listening socket was made inside a sandbox's network, and handed out. `bell` turns readable."""
+    """A proxy whose listening socket was made inside a sandbox's network, and handed to the host.
+
+    `wakeup` becomes readable when a connection begins to wait, so that it can be polled with the sandbox's pipes.
+    """
 
     def __init__(self, hosts: HostList, listener: socket.socket) -> None:
         with forks.postponed():
-            self.bell, self._rope = map(forks.close_on_fork, socket.socketpair())
-        self._rope.setblocking(False)
+            self.wakeup, self._wakeup_sender = map(forks.close_on_fork, socket.socketpair())
+        self._wakeup_sender.setblocking(False)
         self._listener = forks.close_on_fork(listener)
         listener.setblocking(True)
-        super().__init__(hosts, self._ring)
-        _thread(self._listen)
+        super().__init__(hosts, self._signal_wakeup)
+        start_thread("proxy", self._listen)
 
-    def _ring(self) -> None:
+    def _signal_wakeup(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._rope.send(b".")
+            self._wakeup_sender.send(b".")
 
     def _listen(self) -> None:
         with self._listener, contextlib.suppress(OSError):
@@ -281,13 +279,13 @@ class ListeningProxy(Proxy):
         super().close()
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
-        self.bell.close()
-        self._rope.close()
+        self.wakeup.close()
+        self._wakeup_sender.close()
 
 
 def take_over(hosts: HostList, control: socket.socket) -> ListeningProxy | None:
     """Serve the listener that a worker hands over before all else. None if it died first, as its warden will report."""
-    control.settimeout(PATIENCE)
+    control.settimeout(SOCKET_SECONDS)
     try:
         descriptors = socket.recv_fds(control, 1, 1)[1]
     except OSError:

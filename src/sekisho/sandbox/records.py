@@ -79,7 +79,7 @@ class OutputBuffer:
     def __init__(self, limit: int) -> None:
         self._half = limit // 2
         self._head, self._tail = bytearray(), bytearray()
-        self._dropped = self._told = 0
+        self._dropped = self._read_up_to = 0
         self.copy_to: Callable[[bytes], None] | None = None
 
     def add(self, data: bytes) -> None:
@@ -92,10 +92,10 @@ class OutputBuffer:
             self._dropped += over
             del self._tail[:over]
 
-    def news(self) -> str:
+    def unread_text(self) -> str:
         """What the beginning has gained since the last time, up to its last whole character."""
-        text, used = codecs.utf_8_decode(bytes(self._head[self._told :]), "replace", False)
-        self._told += used
+        text, used = codecs.utf_8_decode(bytes(self._head[self._read_up_to :]), "replace", False)
+        self._read_up_to += used
         return text
 
     def text(self) -> str:

@@ -22,14 +22,6 @@ MAX_ANSWER, MAX_OUTPUT = 96 << 20, 1 << 20
 ATTEMPTS, FIRST_PAUSE, REQUEST_SECONDS = 4, 0.25, 60
 
 
-class ServiceRefusedError(SandboxError):
-    """The service answered, with an error."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 class RemoteService:
     def __init__(self, name: str, url: str | None, variable: str, access_hint: str) -> None:
         parts = urlsplit(url or "")
@@ -49,7 +41,9 @@ class RemoteService:
 
     def guards(self, network: Guard) -> list[Guard]:
         return [
-            Guard("confinement", True, f"Remote: code and files are sent to {self.host}, whose walls are not checked."),
+            Guard(
+                "confinement", True, f"Remote: code and files are sent to {self.host}, whose sandbox is not checked."
+            ),
             Guard("files", True, "It gets only the files that are passed to it."),
             Guard("environment", True, "It gets none of the host's variables."),
             network,
@@ -73,7 +67,7 @@ class ServiceClient:
     async def request(
         self, method: str, path: str, query: dict[str, str] | None = None, seconds: float = REQUEST_SECONDS, **body: Any
     ) -> bytes:
-        """A GET is tried again after any passing failure. A POST is only if the service said that it took nothing."""
+        """A GET is retried after any transient failure. A POST only on 429 or 503, when it did not run."""
         import aiohttp
 
         for attempt in range(ATTEMPTS):
@@ -82,8 +76,8 @@ class ServiceClient:
                 async with asyncio.timeout(seconds):
                     status, answer = await self._once(method, path, self._query | (query or {}), body)
             except (aiohttp.ClientError, TimeoutError) as error:
-                sent = method == "POST" and not isinstance(error, aiohttp.ClientConnectorError)
-                doubt = " It may have acted on the request, which was therefore not sent again." * sent
+                may_have_arrived = method == "POST" and not isinstance(error, aiohttp.ClientConnectorError)
+                doubt = " It may have acted on the request, so that was not sent again." if may_have_arrived else ""
                 cause = self.redact(str(error)) or f"it was silent for {seconds:g} s"
                 failure = SandboxError(f"No answer from {self._service.name} at {self._service.host}: {cause}.{doubt}")
                 if method == "POST":
@@ -92,7 +86,8 @@ class ServiceClient:
             if status < 300:
                 return answer
             failure = self._refusal(status, answer)
-            if not (status in (429, 503) or (method == "GET" and status >= 500)):
+            is_safe_to_retry = status in (429, 503) or (method == "GET" and status >= 500)
+            if not is_safe_to_retry:
                 break
         raise failure  # outside the handler, since aiohttp's errors hold the request's headers
 
@@ -107,12 +102,10 @@ class ServiceClient:
                     raise SandboxError(f"{self._service.name} answered with more than {MAX_ANSWER >> 20} MB.")
             return response.status, bytes(answer)
 
-    def _refusal(self, status: int, answer: bytes) -> ServiceRefusedError:
+    def _refusal(self, status: int, answer: bytes) -> SandboxError:
         said = self.redact(answer.decode(errors="replace"))[:500]
         hint = self._service.access_hint if status in (401, 403) else ""
-        return ServiceRefusedError(
-            " ".join(filter(None, [f"{self._service.name} answered {status}.", said, hint])), status
-        )
+        return SandboxError(" ".join(filter(None, [f"{self._service.name} answered {status}.", said, hint])))
 
     def redact(self, text: str) -> str:
         for key in self._keys:

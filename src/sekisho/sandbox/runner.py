@@ -45,9 +45,9 @@ class LocalRunner:
         changes = workspace.FileChanges(root if self._returns_files else None, self._policy.disk, self._policy.hidden)
         interpreter = self._interpreter
         if not (interpreter and interpreter.alive()):
-            notes = (LOST_EARLIER,) if earlier and not earlier.loss_told else ()
+            notes = (LOST_EARLIER,) if earlier and not earlier.loss_reported else ()
             interpreter = self._replace(scratch, root, job)
-        notes = (earlier.last_words if earlier else ()) + notes
+        notes = (earlier.ctrl_c_notes if earlier else ()) + notes
         if job.for_model:
             self._archive = self._archive or OutputArchive(scratch / "home", self._policy)
         self._program = LocalProgram(interpreter, job, self._policy, changes, notes, self._archive)

@@ -80,7 +80,7 @@ class NativeTier:
         profile = native.profile(self._language, policy, self._host)
         guarded = policy.writable if policy.protect_git and profile.namespaces else ()
         repositories = Repositories(
-            guarded, skip=[*layout.interpreter().values(), *map(str, policy.read_only)], checkout=policy.checkout
+            guarded, skip=[*layout.host_python_files().values(), *map(str, policy.read_only)], checkout=policy.checkout
         )
         plan = native.plan(profile, self._command(scratch, root), policy, scratch, root, repositories.pinned)
         return native.NativeInterpreter(self._server(job).fork(profile), plan, policy, repositories)
@@ -151,7 +151,7 @@ class FirstAvailable:
 
 
 def can_copy_work_tree(name: str, image: str | None) -> bool:
-    """That takes the native tier, with namespaces."""
+    """Whether a copy of a work tree can be put around a subfolder. That needs the native tier with namespaces."""
     if name not in ("auto", "native") or image is not None:
         return False
     host = forkserver.abilities()

@@ -18,7 +18,7 @@ import msgspec
 from sekisho.concurrency import ctrl_c
 from sekisho.errors import DefinitionError, ToolError
 from sekisho.forks import PerProcess
-from sekisho.sandbox.job import CONNECT, BlockedProgram, SandboxJob, ToolCall, new_job
+from sekisho.sandbox.job import CONNECT, BlockedProgram, CallRequest, SandboxJob, new_job
 from sekisho.sandbox.pool import ProgramProgress, SessionLease, SessionPool
 from sekisho.sandbox.records import Execution
 from sekisho.sandbox.runner import LOST_EARLIER
@@ -45,14 +45,14 @@ class CodeTool:
         tools: Sequence[Any],
         pool: PerProcess[SessionPool],
         keeps_variables: bool,
-        has_room_for: Callable[[File], bool],
+        accepts_attachment: Callable[[File], bool],
         connect: Tool | None,
     ) -> None:
         is_shell = language == "bash"
         self._name = name or ("shell" if is_shell else re.sub(r"\W", "_", language))
         self._parameter = "command" if is_shell else "code"
         self._language, self._inner, self._pool = language, _functions(tools), pool
-        self._keeps_variables, self._has_room_for = keeps_variables, has_room_for
+        self._keeps_variables, self._accepts_attachment = keeps_variables, accepts_attachment
         self._offered = {key: {"parameters": [*tool.schema.get("properties", {})]} for key, tool in self._inner.items()}
         self._inner |= {CONNECT: connect} if connect else {}
 
@@ -65,7 +65,7 @@ class CodeTool:
         }
         schema = {"properties": {parameter: {"type": "string"}}, "required": [parameter], "additionalProperties": False}
         tool = Tool.from_schema(name=self._name, summary=summary, schema=schema, handler=self._run, **defaults | terms)
-        return dataclasses.replace(tool, _takes_file=self._has_room_for)
+        return dataclasses.replace(tool, _takes_file=self._accepts_attachment)
 
     def _describe(self, visible: Sequence[Tool]) -> str:
         functions = {_identifier(each): each for each in visible if each is not self._inner.get(CONNECT)}
@@ -86,6 +86,7 @@ class CodeTool:
             if written or removed:
                 lease.changes.add(change_id := new_id(12))
                 ctx._keep_workspace(WorkspaceChange(change_id, self._name, _agent_id(ctx), written, removed))
+        # The runner's note on lost variables is dropped if there were none, or if another note already says so.
         loss_is_news = previous and {NEW_SANDBOX, FILES_ARE_BACK}.isdisjoint(progress.notes)
         notes = (note for note in execution.notes if note != LOST_EARLIER or loss_is_news)
         return execution.replace(notes=(*progress.notes, *notes))
@@ -93,25 +94,25 @@ class CodeTool:
     async def _start(
         self, ctx: Context, lease: SessionLease, job: SandboxJob, current: str, previous: str
     ) -> tuple[ProgramProgress, Execution | BlockedProgram]:
-        # Reclaimed, or the host restarted, or another worker served the thread meanwhile.
-        missed = self._keeps_variables and previous and previous not in lease.calls
+        # The session was reclaimed, or the host restarted, or another worker served the thread meanwhile.
+        missed_a_call = self._keeps_variables and previous and previous not in lease.calls
         kept = thread_files(ctx.transcript, self._name, _agent_id(ctx))
-        is_behind = not kept.changes <= lease.changes
-        notes = (FILES_ARE_BACK,) if is_behind else (NEW_SANDBOX,) if missed else ()
+        files_are_behind = not kept.changes <= lease.changes
+        notes = (FILES_ARE_BACK,) if files_are_behind else (NEW_SANDBOX,) if missed_a_call else ()
         progress = ProgramProgress(ctx.idempotency_key, current, job.code, job.stop, job.output, notes)
-        if current and any(entry.parent == current and type(entry) is not Labelled for entry in ctx.transcript):
+        if current and _has_inner_steps(ctx, current):
             progress.notes += (FROM_THE_TOP,)
         paused, lease.paused = lease.paused, None
-        went_on_elsewhere = paused and (missed or _attempts(ctx, paused[0].call_id) != paused[0].attempts)
+        went_on_elsewhere = paused and (missed_a_call or _attempts(ctx, paused[0].call_id) != paused[0].attempts)
         half_done_here = progress.key in lease.keys
-        if is_behind:
+        if files_are_behind:
             await lease.sandbox.clear()
-        elif went_on_elsewhere or half_done_here:  # either way, the variables would tell of a state that never was
+        elif went_on_elsewhere or half_done_here:  # either way, the variables no longer match the transcript
             await lease.sandbox.kill()
         lease.calls.add(current)
         lease.keys.add(progress.key)
         files = kept.attached[lease.attached :] if lease.sandbox.used else kept.current.values()
-        job.tools, job.files, job.removed = self._offered, tuple(filter(self._has_room_for, files)), kept.removed
+        job.tools, job.files, job.removed = self._offered, tuple(filter(self._accepts_attachment, files)), kept.removed
         step = await lease.sandbox.start(job)
         lease.attached = len(kept.attached)
         lease.changes |= kept.changes
@@ -123,13 +124,15 @@ class CodeTool:
         """Answer a program's tool calls until it ends."""
         began = len(ctx.transcript)
         try:
-            # The transcript answers these. It tells equal calls apart by counting them, so each attempt makes them all.
+            # The gate tells equal calls apart by counting them, so after a pause the finished ones are asked again.
+            # The transcript answers them, and no tool runs.
             for earlier in progress.answered:
-                await _call(ctx, self._inner, msgspec.json.decode(earlier, type=ToolCall))
+                await _call(ctx, self._inner, msgspec.json.decode(earlier, type=CallRequest))
             while True:
                 asked = msgspec.json.encode(program.call)
                 reply = await _call(ctx, self._inner, program.call)
-                if CONNECT in self._inner and program.call.name != CONNECT and "private" in ctx.labels:
+                may_hold_private_data = program.call.name != CONNECT and "private" in ctx.labels
+                if CONNECT in self._inner and may_hold_private_data:
                     reply["hang_up"] = True  # its open connections were allowed before it had this answer
                 progress.answered.append(asked)
                 if isinstance(step := await lease.sandbox.answer(program, progress.stop, reply), Execution):
@@ -174,6 +177,10 @@ def _may_be_resumed(error: BaseException, ctx: Context, began: int) -> bool:
     return not any(isinstance(entry, Verdict) and entry.kind == "terminate" for entry in ctx.transcript[began:])
 
 
+def _has_inner_steps(ctx: Context, call_id: str) -> bool:
+    return any(entry.parent == call_id and type(entry) is not Labelled for entry in ctx.transcript)
+
+
 def _attempts(ctx: Context, call_id: str) -> int:
     return sum(isinstance(entry, Called) and entry.call.id == call_id for entry in ctx.transcript)
 
@@ -191,7 +198,7 @@ def _functions(candidates: Sequence[Any]) -> dict[str, Tool]:
     return functions
 
 
-async def _call(ctx: Context, inner: dict[str, Tool], call: ToolCall) -> dict[str, Any]:
+async def _call(ctx: Context, inner: dict[str, Tool], call: CallRequest) -> dict[str, Any]:
     """Only `ToolError` goes back into the program. Whatever else is raised here stops or pauses it."""
     try:
         if call.name not in inner:
@@ -203,7 +210,7 @@ async def _call(ctx: Context, inner: dict[str, Tool], call: ToolCall) -> dict[st
 
 
 def _agent_id(ctx: Context) -> str:
-    """Unlike the conversation's name, this is the same in a fork."""
+    """Which agent of the thread is calling. Unlike the conversation's name, this stays the same in a fork."""
     return ctx.conversation.removeprefix(f"{ctx.thread}:")
 
 

@@ -8,9 +8,10 @@ import tempfile
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from sekisho.files import CHUNK_BYTES, digest_of, unread_file
+from sekisho.sandbox.open_folder import open_folder
 from sekisho.sandbox.records import SandboxError
 from sekisho.transcript import File
 
@@ -18,16 +19,24 @@ MAX_SCANNED, MAX_FILES = 20_000, 200
 MAX_IN_MEMORY = 8 << 20  # a larger file is copied to a temporary one, which costs a descriptor
 CLUTTER = {"__pycache__", "node_modules"}
 
-Snapshot = dict[str, tuple[int, int, int]]
+
+class FileState(NamedTuple):
+    size: int
+    modified: int
+    inode: int
+
+
+Snapshot = dict[str, FileState]
 
 
 def put(root: Path, files: Iterable[File]) -> None:
     for file in files:
         try:
-            with _parent(root, file.name, create=True) as (folder, name):
+            *parents, name = Path(file.name).parts
+            with open_folder(root, parents, create=True) as folder:
                 with contextlib.suppress(FileNotFoundError):
-                    os.unlink(name, dir_fd=folder)  # it may be a link, of either kind
-                with open(name, "xb", opener=lambda path, flags: os.open(path, flags, 0o666, dir_fd=folder)) as target:
+                    os.unlink(folder.at(name), dir_fd=folder.descriptor)  # it may be a hard or symbolic link
+                with open(name, "xb", opener=folder.open) as target:
                     target.writelines(file.chunks())
         except OSError as error:
             raise SandboxError(f"{file.name!r} could not be put in the workspace: {error.strerror}.") from error
@@ -49,7 +58,7 @@ def _snapshot(root: Path, hidden: Collection[str], *, dot_files: bool = False) -
                     folders.append(f"{folder}{entry.name}/")
                 elif entry.is_file(follow_symlinks=False):
                     status = entry.stat(follow_symlinks=False)
-                    found[folder + entry.name] = status.st_size, status.st_mtime_ns, status.st_ino
+                    found[folder + entry.name] = FileState(status.st_size, status.st_mtime_ns, status.st_ino)
     return found
 
 
@@ -88,7 +97,7 @@ class Checkpoint:
         self._recorded: Snapshot = {}
 
     def note_put(self, files: Collection[File]) -> None:
-        """These came from the thread or the engine, and will again."""
+        """Files from a prompt or the engine need no recording, since a new session gets them from there again."""
         if names := {Path(file.name).as_posix() for file in files}:
             self._recorded |= {name: state for name, state in self._now().items() if name in names}
 
@@ -98,8 +107,8 @@ class Checkpoint:
         removed = tuple(name for name in self._recorded if name not in now and not _is_plain_file(self._root, name))
         written = []
         for name, state in now.items():
-            is_news = self._recorded.get(name) != state and state[0] <= room and name == _as_text(name)
-            if is_news and (file := at_hand.get(name) or _read(self._root, name, state[0])):
+            is_to_record = self._recorded.get(name) != state and state.size <= room and name == _as_text(name)
+            if is_to_record and (file := at_hand.get(name) or _read(self._root, name, state.size)):
                 written.append(file)
                 self._recorded[name], room = state, room - file.size
         for name in removed:
@@ -116,7 +125,7 @@ def _changed(root: Path, before: Snapshot, now: Snapshot, limit: int) -> tuple[t
     for name, state in sorted(now.items()):
         if before.get(name) == state:
             continue
-        if len(files) < MAX_FILES and state[0] <= room and (file := _read(root, name, state[0])):
+        if len(files) < MAX_FILES and state.size <= room and (file := _read(root, name, state.size)):
             files.append(file)
             room -= file.size
         else:
@@ -130,24 +139,24 @@ def _as_text(name: str) -> str:
 
 def note_left_out(names: list[str], size: str) -> tuple[str, ...]:
     listed = ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
-    note = f"Not returned, being unreadable or past {MAX_FILES} files or {size}: {listed}."
+    note = f"These files were not returned, as they are unreadable or exceed {MAX_FILES} files or {size}: {listed}."
     return (note,) if names else ()
 
 
 def _read(root: Path, path: str, size: int) -> File | None:
-    careful = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)  # it may have become a link or a FIFO
+    *parents, name = Path(path).parts
     with (
         contextlib.suppress(OSError),
-        _parent(root, path) as (folder, name),
-        open(name, "rb", opener=lambda path, flags: os.open(path, flags | careful, dir_fd=folder)) as file,
+        open_folder(root, parents) as folder,
+        open(name, "rb", opener=folder.open) as file,
     ):
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             text = _as_text(path)
-            return File(text, file.read(size)) if size <= MAX_IN_MEMORY else _Copy(file, size).as_file(text)
+            return File(text, file.read(size)) if size <= MAX_IN_MEMORY else _LargeFileCopy(file, size).as_file(text)
     return None
 
 
-class _Copy:
+class _LargeFileCopy:
     """A large file as it was, in a temporary file that has no name, and so goes with its last user or its process."""
 
     def __init__(self, source: BinaryIO, size: int) -> None:
@@ -174,30 +183,7 @@ class _Copy:
 
 
 def _is_plain_file(root: Path, path: str) -> bool:
-    with contextlib.suppress(OSError), _parent(root, path) as (folder, name):
-        return stat.S_ISREG(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode)
+    *parents, name = Path(path).parts
+    with contextlib.suppress(OSError), open_folder(root, parents) as folder:
+        return stat.S_ISREG(folder.stat(name).st_mode)
     return False
-
-
-@contextlib.contextmanager
-def _parent(root: Path, path: str, create: bool = False) -> Iterator[tuple[int | None, str]]:
-    """The folder that holds `path`, reached without a link, and the name to open within it."""
-    *folders, name = Path(path).parts
-    if os.open not in os.supports_dir_fd:  # Windows, where no program runs while the host looks
-        if (parent := root.joinpath(*folders)).resolve() != parent:
-            raise OSError(0, "a link is in the way")
-        parent.mkdir(parents=True, exist_ok=True)
-        yield None, str(parent / name)
-        return
-    flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-    descriptor = os.open(root, flags)
-    try:
-        for folder in folders:
-            if create:
-                with contextlib.suppress(FileExistsError):
-                    os.mkdir(folder, dir_fd=descriptor)
-            outer, descriptor = descriptor, os.open(folder, flags, dir_fd=descriptor)
-            os.close(outer)
-        yield descriptor, name
-    finally:
-        os.close(descriptor)

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from sekisho import ToolError
-from sekisho.toolkit.opened import OpenFolder, is_special_on_windows, open_folder
+from sekisho.sandbox.open_folder import OpenFolder, is_special_on_windows, open_folder
 
 MAX_BYTES = 50 << 20
 MAX_PATH_CHARS = 4096
@@ -49,11 +49,11 @@ class Folder:
 
     def read(self, path: Path) -> bytes:
         with self._parent(path) as parent:
-            if parent.descriptor is None:  # Windows would call a folder a matter of permission.
-                self._check(path, parent.stat(self._last(path)))
-            descriptor = parent.open(self._last(path), os.O_RDONLY)
+            if parent.descriptor is None:  # On Windows, opening a folder gives a misleading permission error.
+                self._check_plain_file(path, parent.stat(self._own_name(path)))
+            descriptor = parent.open(self._own_name(path), os.O_RDONLY)
             try:
-                self._check(path, os.fstat(descriptor))
+                self._check_plain_file(path, os.fstat(descriptor))
                 with open(descriptor, "rb", closefd=False) as file:
                     return file.read()
             finally:
@@ -74,7 +74,7 @@ class Folder:
                     file.flush()
                     os.fsync(file.fileno())
                 within = parent.descriptor
-                os.replace(parent.at(draft), parent.at(self._last(path)), src_dir_fd=within, dst_dir_fd=within)
+                os.replace(parent.at(draft), parent.at(self._own_name(path)), src_dir_fd=within, dst_dir_fd=within)
             finally:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(parent.at(draft), dir_fd=parent.descriptor)
@@ -99,15 +99,15 @@ class Folder:
 
     def _replaceable(self, path: Path, parent: OpenFolder) -> os.stat_result | None:
         try:
-            old = parent.stat(self._last(path))
+            old = parent.stat(self._own_name(path))
         except FileNotFoundError:
             return None
-        self._check(path, old)
-        if not (old.st_mode & 0o222 and os.access(parent.at(self._last(path)), os.W_OK, dir_fd=parent.descriptor)):
+        self._check_plain_file(path, old)
+        if not (old.st_mode & 0o222 and os.access(parent.at(self._own_name(path)), os.W_OK, dir_fd=parent.descriptor)):
             raise ToolError(f"{self.name(path)} is read-only. Leave it, or ask the user to make it writable.")
         return old
 
-    def _check(self, path: Path, status: os.stat_result) -> None:
+    def _check_plain_file(self, path: Path, status: os.stat_result) -> None:
         if stat.S_ISDIR(status.st_mode):
             raise ToolError(f"{self.name(path)} is a folder. Name a file in it.")
         if not stat.S_ISREG(status.st_mode):
@@ -117,7 +117,7 @@ class Folder:
         if status.st_size > MAX_BYTES:
             raise ToolError(f"{self.name(path)} is over {MAX_BYTES >> 20} MB, the most that these tools open.")
 
-    def _last(self, path: Path) -> str:
+    def _own_name(self, path: Path) -> str:
         return "." if path == self.root else path.name
 
     def _parent(self, path: Path, *, create: bool = False) -> contextlib.AbstractContextManager[OpenFolder]:
@@ -125,7 +125,7 @@ class Folder:
 
     @contextlib.contextmanager
     def _opened(self, folder: Path, subject: Path, *, create: bool = False) -> Iterator[OpenFolder]:
-        """Whatever goes wrong while the folder is open is told as a fault of `subject`."""
+        """Whatever goes wrong while the folder is open is reported as an error about `subject`."""
         try:
             with open_folder(self.root, folder.relative_to(self.root).parts, create) as opened:
                 yield opened

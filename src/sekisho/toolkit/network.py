@@ -1,4 +1,4 @@
-"""ping, for a host that can only ever be a host."""
+"""The ping tool. Its argument is validated as a host, so it can never be an option or a command."""
 
 import asyncio
 import os

@@ -39,8 +39,8 @@ def files(folder: Folder, top: Path, glob: str) -> Iterator[Path]:
 
 def matches(folder: Folder, paths: Iterable[Path], pattern: str, encoding: str) -> Iterator[str]:
     """Each matching line as `path:number:text`, then a note of the files that could not be searched in full."""
-    is_match, doubtful = _matcher(pattern), []
-    # Most files have no match, which one pass shows. Only these marks mean something else in a whole file.
+    is_match, incomplete = _matcher(pattern), []
+    # One pass over a whole file rules most files out. That would be wrong for \A and \z, which here mean a line's ends.
     might_match = (lambda _: True) if r"\A" in pattern or r"\z" in pattern else _matcher(f"(?mR){pattern}")
     for path in paths:
         try:
@@ -48,16 +48,16 @@ def matches(folder: Folder, paths: Iterable[Path], pattern: str, encoding: str) 
         except BinaryError:
             continue
         except ToolError:
-            doubtful.append(folder.name(path))
+            incomplete.append(folder.name(path))
             continue
         if not is_exact:
-            doubtful.append(document.name)
+            incomplete.append(document.name)
         for number, line in enumerate(document.lines if might_match(document.text) else (), 1):
             if is_match(line):
                 yield f"{document.name}:{number}:{shortened(line, MAX_MATCH_CHARS)}"
-    if doubtful:
-        names = ", ".join(doubtful[:5]) + (f" and {len(doubtful) - 5} more" if doubtful[5:] else "")
-        yield f"[Not searched in full, being too large, unreadable or not {encoding}: {names}]"
+    if incomplete:
+        names = ", ".join(incomplete[:5]) + (f" and {len(incomplete) - 5} more" if incomplete[5:] else "")
+        yield f"[These files were not searched in full, as they are too large, unreadable or not {encoding}: {names}]"
 
 
 def _decoded(name: str, data: bytes, encoding: str) -> tuple[Document, bool]:

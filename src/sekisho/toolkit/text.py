@@ -66,13 +66,13 @@ class Document:
         return lines if lines[-1] else lines[:-1]
 
     def edited(self, old: str, new: str, everywhere: bool) -> Self:
-        if _plain(old) == _plain(new):
+        if _plain_newlines(old) == _plain_newlines(new):
             raise ToolError("old and new are the same, so there is nothing to change.")
         spellings = dict.fromkeys([old, unicodedata.normalize("NFC", old), unicodedata.normalize("NFD", old)])
         pattern = re.compile("|".join(map(_with_any_newline, spellings)))
         count = sum(1 for _ in pattern.finditer(self.text))
         if not (first := pattern.search(self.text)):
-            raise ToolError(f"old does not occur in {self.name}. {self._nearest(old)}")
+            raise ToolError(f"old does not occur in {self.name}. {self._hint_for(old)}")
         if not everywhere and (second := pattern.search(self.text, first.start() + 1)):
             lines = " and ".join(str(len(NEWLINE.findall(self.text, 0, each.start())) + 1) for each in (first, second))
             raise ToolError(
@@ -80,14 +80,16 @@ class Document:
                 "Add neighbouring lines to make it unique, or pass replace_all."
             )
         multiline = bool(NEWLINE.search(new))
-        text = pattern.sub(lambda at: _fitted(new, at[0], self._newline(at.start())) if multiline else new, self.text)
+        text = pattern.sub(
+            lambda at: _with_endings_of(new, at[0], self._newline(at.start())) if multiline else new, self.text
+        )
         return replace(self, text=text)
 
     def rewritten(self, content: str) -> Self:
         """With other content, in this file's line endings if it has any."""
         content = content.removeprefix("\ufeff") if self.mark else content
         return replace(
-            self, text=_fitted(content, self.text, self._newline(0)) if NEWLINE.search(self.text) else content
+            self, text=_with_endings_of(content, self.text, self._newline(0)) if NEWLINE.search(self.text) else content
         )
 
     def _newline(self, position: int) -> str:
@@ -95,7 +97,7 @@ class Document:
         found = NEWLINE.search(self.text, position) or NEWLINE.search(self.text)
         return found[0] if found else "\n"
 
-    def _nearest(self, old: str) -> str:
+    def _hint_for(self, old: str) -> str:
         """Models mostly get spacing or case wrong, so lines are compared without either."""
         wanted = next(filter(None, ("".join(line.casefold().split()) for line in NEWLINE.split(old))), "")
         for number, line in enumerate(self.lines, 1):
@@ -109,7 +111,7 @@ def _is_binary(sample: str) -> bool:
     return "\0" in sample and ("\ufffd" in sample[:-1] or sample.count("\0") > len(sample) / 20)
 
 
-def _plain(text: str) -> str:
+def _plain_newlines(text: str) -> str:
     return NEWLINE.sub("\n", text)
 
 
@@ -117,16 +119,16 @@ def _with_any_newline(text: str) -> str:
     return r"(?:\r\n|\r(?!\n)|(?<!\r)\n)".join(map(re.escape, NEWLINE.split(text)))
 
 
-def _fitted(new: str, old: str, newline: str) -> str:
+def _with_endings_of(new: str, old: str, newline: str) -> str:
     """`new` in the line endings of `old`, which may be mixed. Lines that it adds get `newline`."""
-    before, after = LINE.findall(old), LINE.findall(_plain(new))
-    head, tail = _shared([_plain(line) for line in before], after)
+    before, after = LINE.findall(old), LINE.findall(_plain_newlines(new))
+    head, tail = _common_ends([_plain_newlines(line) for line in before], after)
     endings = chain(NEWLINE.findall("".join(before[head : len(before) - tail])), repeat(newline))
     middle = (line.replace("\n", next(endings)) for line in after[head : len(after) - tail])
     return "".join([*before[:head], *middle, *before[len(before) - tail :]])
 
 
-def _shared(before: list[str], after: list[str]) -> tuple[int, int]:
+def _common_ends(before: list[str], after: list[str]) -> tuple[int, int]:
     """How many lines are the same at the start, and of the rest at the end."""
     most = min(len(before), len(after))
     head = next((n for n in range(most) if before[n] != after[n]), most)
@@ -135,7 +137,7 @@ def _shared(before: list[str], after: list[str]) -> tuple[int, int]:
 
 def unified_diff(name: str, before: str | None, after: str) -> str:
     """`before` is None for a new file. Line endings are shown as plain newlines."""
-    old, new = LINE.findall(_plain(before or "")), LINE.findall(_plain(after))
+    old, new = LINE.findall(_plain_newlines(before or "")), LINE.findall(_plain_newlines(after))
     if before is not None and old == new:
         return ""
     lines = [f"--- {'/dev/null' if before is None else f'a/{name}'}\n", f"+++ b/{name}\n", *_hunks(old, new)]
@@ -144,7 +146,7 @@ def unified_diff(name: str, before: str | None, after: str) -> str:
 
 def _hunks(old: list[str], new: list[str], context: int = 3) -> Iterator[str]:
     """difflib takes quadratic time, so it gets only the part that differs, and a huge part is shown as replaced."""
-    start, end = (max(count - context, 0) for count in _shared(old, new))
+    start, end = (max(count - context, 0) for count in _common_ends(old, new))
     old, new = old[start : len(old) - end], new[start : len(new) - end]
     groups: list[list[tuple[str, int, int, int, int]]] = [[("replace", 0, len(old), 0, len(new))]]
     if max(len(old), len(new)) <= MAX_COMPARED_LINES:

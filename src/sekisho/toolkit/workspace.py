@@ -42,8 +42,8 @@ def _if_nothing(advice: str) -> Any:
     return lambda result: advice if str(result).startswith(NOTHING) else None
 
 
-def _on_files(made: Tool) -> Tool:
-    """A file may hold whatever labelled content another tool had read when it wrote there."""
+def _shares_files(made: Tool) -> Tool:
+    """Mark a tool as one that files can carry labels to: another tool may have written labelled content there."""
     return dataclasses.replace(made, _shares_files=True)
 
 
@@ -64,7 +64,7 @@ class Workspace:
         """The five file tools."""
         return [self.read_file, self.list_files, self.search_files, self.edit_file, self.write_file]
 
-    @_on_files
+    @_shares_files
     @tool(
         effect="read",
         usage="Read a file before you change it. In a long one, search first and read just that part.",
@@ -90,12 +90,14 @@ class Workspace:
         if start > len(every):
             return f"[The file has only {len(every)} lines.]" if every else "[The file is empty.]"
         wanted = enumerate(every[start - 1 : start - 1 + lines], start)
-        shown, _ = _first((f"{number}\t{search.shortened(line, MAX_LINE_CHARS)}" for number, line in wanted), lines)
+        shown, _ = _take_lines(
+            (f"{number}\t{search.shortened(line, MAX_LINE_CHARS)}" for number, line in wanted), lines
+        )
         if (following := start + len(shown)) <= len(every):
             shown.append(f"[The file has {len(every)} lines. Go on with start={following}.]")
         return "\n".join(shown)
 
-    @_on_files
+    @_shares_files
     @tool(
         effect="read",
         usage="For finding your way around, or a file by its name. Not for what is in files.",
@@ -108,10 +110,11 @@ class Workspace:
             glob: Such as "*.py" or "tests/*.json".
         """
         top = self._folder.locate(path)
-        found = map(self._folder.name, search.files(self._folder, top, glob)) if glob else None
-        return _listing(found or search.children(self._folder, top), MAX_NAMES)
+        if glob:
+            return _listing(map(self._folder.name, search.files(self._folder, top, glob)), MAX_NAMES)
+        return _listing(search.children(self._folder, top), MAX_NAMES)
 
-    @_on_files
+    @_shares_files
     @tool(
         effect="read",
         usage="For finding where something is defined or used.",
@@ -131,7 +134,7 @@ class Workspace:
         paths = [top] if os.path.isfile(top) else search.files(self._folder, top, glob or "*")
         return _listing(search.matches(self._folder, paths, pattern, encoding), MAX_MATCHES)
 
-    @_on_files
+    @_shares_files
     @tool(
         usage="For any change to a file that exists.",
         evaluation="Check that the diff is what you meant. A change is not known to work until it has been tested.",
@@ -150,7 +153,7 @@ class Workspace:
         self._folder.write(real, after.encode())
         return unified_diff(before.name, before.text, after.text)
 
-    @_on_files
+    @_shares_files
     @tool(
         idempotent=True,
         usage="For a new file, or to rewrite one that you have read. To change a part, edit it instead.",
@@ -181,7 +184,7 @@ class Workspace:
             real = self._target(path)
         except ToolError as error:
             ctx.deny(str(error))
-        if reason := self._danger(real):
+        if reason := self._why_dangerous(real):
             ctx.require_approval(f"{self._folder.name(real)} {reason}.")
 
     def shell(self, **options: Any) -> Tool:
@@ -225,19 +228,19 @@ class Workspace:
         return unified_diff(after.name, before.text if before else None, after.text)
 
     def _target(self, path: str) -> Path:
-        """Where a write lands. A link could be turned after the guard has looked, so none may lead to danger."""
+        """The real path to write. A link to a dangerous path is refused, as it could be changed after an approval."""
         real = self._folder.locate(path)
         if path.endswith(("/", os.sep)):
             raise ToolError(f"{path} names a folder. Name a file, and its folders are made with it.")
-        if real != Path(os.path.normpath(self.root / path)) and (reason := self._danger(real)):
+        if real != Path(os.path.normpath(self.root / path)) and (reason := self._why_dangerous(real)):
             raise ToolError(f"{path} is a link to {self._folder.name(real)}, which {reason}. Use that name.")
         return real
 
-    def _danger(self, real: Path) -> str:
+    def _why_dangerous(self, real: Path) -> str:
         if git.controls(self.root, real):
             return "can make git run commands outside the sandbox"
         own = (Path(sys.prefix, part).resolve() for part in PYTHON_PARTS)
-        if any(real.is_relative_to(path) for path in (*own, *map(Path, layout.interpreter().values()))):
+        if any(real.is_relative_to(path) for path in (*own, *map(Path, layout.host_python_files().values()))):
             return "belongs to the Python that runs this agent, outside the sandbox"
         return ""
 
@@ -259,7 +262,7 @@ class Workspace:
         return before, before.rewritten(content)
 
 
-def _first(lines: Iterable[str], limit: int) -> tuple[list[str], bool]:
+def _take_lines(lines: Iterable[str], limit: int) -> tuple[list[str], bool]:
     """As many lines as one result can take, and whether there were more."""
     taken: list[str] = []
     room = MAX_RESULT_CHARS
@@ -272,7 +275,7 @@ def _first(lines: Iterable[str], limit: int) -> tuple[list[str], bool]:
 
 
 def _listing(lines: Iterable[str], limit: int) -> str:
-    shown, more = _first(lines, limit)
+    shown, more = _take_lines(lines, limit)
     if more:
         shown.append(f"[There are more than these {len(shown)}. Narrow it down with path or glob.]")
     return "\n".join(shown) or NOTHING

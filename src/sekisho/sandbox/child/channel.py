@@ -9,7 +9,7 @@ class Channel:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._lines = control.makefile("rb")
-        # Bound now, so that a program which patches the json module does not cut its own line.
+        # Bound now, so that a program which patches the json module does not break the channel.
         self._encode, self._decode = json.JSONEncoder().encode, json.JSONDecoder().decode
 
     def ask(self, message: dict[str, Any]) -> dict[str, Any]:

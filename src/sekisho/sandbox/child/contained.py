@@ -23,22 +23,23 @@ from . import link, meters, warden, worker
 from .channel import Channel
 from .kernel import libc, write
 from .plan import PROXY_PORT, ConfinementProfile, SandboxPlan
+from .threads import start_thread
 
 PR_SET_DUMPABLE = 4
 
 
 def main() -> None:
     incoming = link.frames(sys.stdin.buffer, 1 << 31)
-    shape, particulars = json.loads(next(incoming)[2])
-    profile, plan = ConfinementProfile(*shape), _for_this_image(SandboxPlan(*particulars))
+    profile_fields, plan_fields = json.loads(next(incoming)[2])
+    profile, plan = ConfinementProfile(*profile_fields), _for_this_image(SandboxPlan(*plan_fields))
     libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # or the program, being the same user, could open this one's descriptors
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 receives only the signals it has handlers for
     pid, control, outputs = _start_worker(profile, plan)
-    host, (leash, far_leash) = link.Link(_Writer().write), socket.socketpair()
+    host, (leash, far_leash) = link.ContainerLink(_StdoutWriter().write), socket.socketpair()
     if profile.proxy:
-        link.thread(_accept, host, socket.create_server(("127.0.0.1", PROXY_PORT)))
-    link.thread(_listen, incoming, host, control, far_leash)
-    forwarding = link.thread(_forward, host, *outputs)
+        start_thread("link", _accept, host, socket.create_server(("127.0.0.1", PROXY_PORT)))
+    start_thread("link", _listen, incoming, host, control, far_leash)
+    forwarding = start_thread("link", _forward, host, *outputs)
     try:
         verdict = warden.watch(pid, plan, meters.DiskMeter(plan), leash)
     finally:
@@ -49,7 +50,7 @@ def main() -> None:
 
 
 def _for_this_image(plan: SandboxPlan) -> SandboxPlan:
-    """Its programs, its variables, and its view of the protected paths."""
+    """The plan with what only the container knows: its command's path, its variables and its fingerprints."""
     if plan.command and not shutil.which(plan.command[0]):
         sys.exit(f"The image has no {plan.command[0]} on its PATH. Use an image that has.")
     if exposed := [path for kind, path, _ in plan.mounts if kind == "hide" and has_uncovered_spelling(path)]:
@@ -75,18 +76,18 @@ def has_uncovered_spelling(path: str) -> bool:
 def _start_worker(profile: ConfinementProfile, plan: SandboxPlan) -> tuple[int, socket.socket, list[int]]:
     """Its id, its channel, and the descriptors that its stdout, stderr and reports come from."""
     control, theirs = socket.socketpair()
-    stdout, stderr, reports = os.pipe(), os.pipe(), os.pipe()
-    by_pipe = profile.language == "javascript"  # deno can write to a socket only asynchronously
+    stdout, stderr = os.pipe(), os.pipe()
+    reports = os.pipe() if profile.language == "javascript" else ()  # deno can write to a socket only asynchronously
     if (pid := os.fork()) == 0:
         nothing = os.open(os.devnull, os.O_RDONLY)
         for descriptor, stream in (nothing, 0), (stdout[1], 1), (stderr[1], 2):
             os.dup2(descriptor, stream)
-        for descriptor in nothing, control.detach(), *stdout, *stderr, *reports[: 1 if by_pipe else 2]:
+        for descriptor in nothing, control.detach(), *stdout, *stderr, *reports[:1]:
             os.close(descriptor)
-        _become_worker(profile, plan, [theirs.detach(), *reports[1:] * by_pipe])
-    for descriptor in theirs.detach(), stdout[1], stderr[1], reports[1]:
+        _become_worker(profile, plan, [theirs.detach(), *reports[1:]])
+    for descriptor in theirs.detach(), stdout[1], stderr[1], *reports[1:]:
         os.close(descriptor)
-    return pid, control, [stdout[0], stderr[0], reports[0] if by_pipe else control.fileno()]
+    return pid, control, [stdout[0], stderr[0], reports[0] if reports else control.fileno()]
 
 
 def _become_worker(profile: ConfinementProfile, plan: SandboxPlan, control: list[int]) -> NoReturn:
@@ -97,7 +98,7 @@ def _become_worker(profile: ConfinementProfile, plan: SandboxPlan, control: list
     worker.serve(profile, plan, Channel(socket.socket(fileno=control[0])), control)
 
 
-class _Writer:
+class _StdoutWriter:
     def __init__(self) -> None:
         self._turn = threading.Lock()
 
@@ -108,10 +109,10 @@ class _Writer:
 
 
 def _listen(
-    incoming: Iterator[tuple[int, int, bytes]], host: link.Link, control: socket.socket, leash: socket.socket
+    incoming: Iterator[tuple[int, int, bytes]], host: link.ContainerLink, control: socket.socket, leash: socket.socket
 ) -> None:
     jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # a worker that reads nothing must not hold up the leash
-    link.thread(_feed, jobs, control)
+    start_thread("link", _feed, jobs, control)
     with leash:
         for kind, number, data in incoming:
             if kind == link.JOB:
@@ -128,14 +129,14 @@ def _feed(jobs: queue.SimpleQueue[bytes], control: socket.socket) -> None:
             control.sendall(jobs.get())
 
 
-def _accept(host: link.Link, listener: socket.socket) -> None:
+def _accept(host: link.ContainerLink, listener: socket.socket) -> None:
     for number in itertools.count():
         client = listener.accept()[0]
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         host.carry(number, client, announce=True)
 
 
-def _forward(host: link.Link, stdout: int, stderr: int, reports: int) -> None:
+def _forward(host: link.ContainerLink, stdout: int, stderr: int, reports: int) -> None:
     """Until all three have ended. The worker prints before it reports, and the host hears of it in that order."""
     kinds = {stdout: link.STDOUT, stderr: link.STDERR, reports: link.REPORT}
     while kinds:

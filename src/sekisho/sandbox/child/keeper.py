@@ -7,7 +7,7 @@ import sys
 
 from .scratch import remove
 
-KEEP = b"\nkeep the scratch folder\n"  # the host's last words, unless it dies
+KEEP = b"\nkeep the scratch folder\n"  # the host sends this last, so it is missing if the host died
 
 
 def main(scratch: str, name: str, as_json: str, *_: str) -> None:

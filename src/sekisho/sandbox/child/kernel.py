@@ -35,10 +35,8 @@ def number(name: str) -> int:
 
 def syscall(name: str, *arguments: int | str | bytes | None) -> int:
     # Variadic arguments are not widened for us, and the kernel reads whole registers.
-    widened = [
-        ctypes.c_long(each) if isinstance(each, int) else os.fsencode(each) if isinstance(each, str) else each
-        for each in arguments
-    ]
+    encoded = (os.fsencode(each) if isinstance(each, str) else each for each in arguments)
+    widened = [ctypes.c_long(each) if isinstance(each, int) else each for each in encoded]
     result: int = libc.syscall(ctypes.c_long(number(name)), *widened)
     if result < 0:
         code = ctypes.get_errno()

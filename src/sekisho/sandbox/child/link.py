@@ -10,7 +10,9 @@ import socket
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO
+
+from .threads import start_thread
 
 HEADER = struct.Struct(">BII")  # the kind, the connection's number, and the size of what follows
 CHUNK, WINDOW, MAX_CONNECTIONS = 1 << 18, 4, 256
@@ -29,18 +31,12 @@ def frames(source: IO[bytes], limit: int) -> Iterator[tuple[int, int, bytes]]:
         yield kind, number, data
 
 
-def thread(target: Callable[..., object], *arguments: Any) -> threading.Thread:
-    started = threading.Thread(target=target, args=arguments, name="sekisho-link", daemon=True)
-    started.start()
-    return started
-
-
-class Link:
+class ContainerLink:
     """One side's sending, and the connections that it carries. `write` is called from many threads."""
 
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self._write = write
-        self._carried: dict[int, _Carried] = {}
+        self._carried: dict[int, _CarriedConnection] = {}
 
     def send(self, kind: int, data: bytes = b"", number: int = 0) -> None:
         self._write(HEADER.pack(kind, number, len(data)) + data)
@@ -52,10 +48,10 @@ class Link:
             self.send(STOP, number=number)
             self.send(DATA, number=number)
             return
-        self._carried[number] = carried = _Carried(end, lambda kind, data: self.send(kind, data, number))
+        self._carried[number] = carried = _CarriedConnection(end, lambda kind, data: self.send(kind, data, number))
         if announce:
             self.send(OPEN, number=number)
-        thread(carried.run, lambda: self._carried.pop(number))
+        start_thread("link", carried.run, lambda: self._carried.pop(number))
 
     def deliver(self, kind: int, number: int, data: bytes) -> None:
         """Take a frame about a connection. This never blocks, so a slow connection holds up nothing else."""
@@ -68,7 +64,7 @@ class Link:
             carried.deliver(DATA, b"")
 
 
-class _Carried:
+class _CarriedConnection:
     """No more than `WINDOW` chunks are sent before the other side says that it has taken them."""
 
     def __init__(self, end: socket.socket, send: Callable[[int, bytes], None]) -> None:
@@ -90,7 +86,7 @@ class _Carried:
 
     def run(self, forget: Callable[[], object]) -> None:
         with self._end:
-            reading = thread(self._read)
+            reading = start_thread("link", self._read)
             try:
                 while data := self._arrived.get():
                     self._end.sendall(data)

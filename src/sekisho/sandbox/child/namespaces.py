@@ -1,4 +1,4 @@
-"""A world of the sandbox's own: its processes, a loopback, and a root that holds only the granted paths."""
+"""The sandbox's namespaces: its own processes, a loopback, and a root that holds only the granted paths."""
 
 import contextlib
 import fcntl
@@ -114,7 +114,10 @@ def _hide(target: str) -> None:
     """Cover a path with an empty one that nobody may open, so that a program gets an error and not a wrong answer."""
     cover = f"{ROOT}/dev/.hidden-{'folder' if os.path.isdir(target) else 'file'}"
     with contextlib.suppress(FileExistsError):
-        os.mkdir(cover, 0) if os.path.isdir(target) else os.mknod(cover, 0)
+        if os.path.isdir(target):
+            os.mkdir(cover, 0)
+        else:
+            os.mknod(cover, 0)
     _bind(cover, target, writable=False)
     # The cover's first name is on a writable mount, where a program could give itself the right to open it.
     _bind(cover, cover, writable=False)

@@ -6,6 +6,7 @@ DEVICES = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"]
 HOSTS, USERS, GROUPS = "/etc/hosts", "/etc/passwd", "/etc/group"
 TERMINALS = "/dev/pts"
 PROXY_PORT = 3128  # on the sandbox's own loopback
+THREADS_PER_PROCESS = 16
 
 # A step in building a root: its kind (folder, file, link, or a memory, read, write or hide mount), path and content.
 Step = tuple[str, str, str]
@@ -13,14 +14,15 @@ Step = tuple[str, str, str]
 # The first Landlock ABI that covers each of these.
 TRUNCATION, SIGNALS, UNIX_SOCKETS = 3, 6, 9
 
-# What the host may write on the leash. Closing it ends the sandbox, and removes its scratch folder.
+# The leash is the socket from the host to the warden, and these are its commands. When it closes, as it does if the
+# host dies, the warden ends the sandbox and removes its scratch folder.
 KILL = b"x"  # stop every process, then report
 WAKE = b"w"  # a program is running: watch closely
 FREEZE, THAW = b"f", b"t"  # the program is paused, and goes on
 INTERRUPT = b"i"  # pass on a Ctrl-C
 KEEP = b"k"  # the host sees to the scratch folder: leave it
 
-# The portable tier gets those two as lines. Its guest cannot block on anything, so while frozen it naps between looks.
+# The portable tier's guest cannot block, so while it is frozen it sleeps this long between looks for a message.
 NAP_SECONDS = 0.25
 
 # How the portable tier's process says that a limit was passed.
@@ -40,7 +42,10 @@ class ConfinementProfile(NamedTuple):
 
 
 class SandboxPlan(NamedTuple):
-    """The particulars, which go straight to the warden and the worker."""
+    """The paths, variables and limits of one sandbox. They go straight to the warden and the worker.
+
+    `pins` has a fingerprint of each read-only or hidden path. If one changes, its mount is gone and the sandbox ends.
+    """
 
     command: list[str]
     scratch: str

@@ -20,7 +20,7 @@ def serve(channel: Channel) -> None:
     main_thread, interruptible = threading.current_thread(), False
 
     def on_ctrl_c(*_: object) -> None:
-        """Only in a program's own code: between programs, or in a tool call, it would break the channel."""
+        """Raise only in a program's own code: between programs, or in a tool call, it would break the channel."""
         if interruptible:
             notebook.interrupted = True
             raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""Removing a folder that a program has had the run of."""
+"""Removing a folder in which a program may have done anything."""
 
 import os
 import shutil

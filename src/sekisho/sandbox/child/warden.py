@@ -12,7 +12,7 @@ import time
 
 from . import meters, namespaces, worker
 from .kernel import PR_SET_CHILD_SUBREAPER, prctl, syscall
-from .plan import FREEZE, INTERRUPT, KEEP, THAW, WAKE, ConfinementProfile, SandboxPlan
+from .plan import FREEZE, INTERRUPT, KEEP, THAW, THREADS_PER_PROCESS, WAKE, ConfinementProfile, SandboxPlan
 from .scratch import remove
 
 ALERT_MS, IDLE_MS = 20, 1000
@@ -38,12 +38,12 @@ def main(profile: ConfinementProfile, leash: socket.socket, control: list[int]) 
         verdict = watch(pid, plan, meters.DiskMeter(plan), leash)
     finally:
         kill_all()
-    heard = b""
+    last_command = b""
     with contextlib.suppress(OSError):
         leash.send(json.dumps(verdict).encode())
         while more := leash.recv(4096):  # the host may still want the files
-            heard = more
-    if not heard.endswith(KEEP):
+            last_command = more
+    if not last_command.endswith(KEEP):
         remove(plan.scratch)
     leash.close()
     os._exit(0)
@@ -56,21 +56,22 @@ def watch(pid: int, plan: SandboxPlan, disk: meters.DiskMeter, leash: socket.soc
     with contextlib.suppress(OSError):  # an image may lack libseccomp, and then the next look finds the worker gone
         events.register(syscall("pidfd_open", pid, 0), select.POLLIN)
     inherited, inherited_data = meters.resident("self"), meters.data_segment()
-    allocated, rlimited = 0, not plan.command  # only Python is, and only it has no command
+    allocated, is_python = 0, not plan.command  # only Python has an rlimit on its data segment
     alert_until, last_cpu = time.monotonic() + ALERT_FOR, 0
     while True:
         ready = dict(events.poll(ALERT_MS if time.monotonic() < alert_until else IDLE_MS))
-        if leash.fileno() in ready and not _obey(leash):
+        if leash.fileno() in ready and not _follow_commands(leash):
             return "released"
         if (code := reap().get(pid)) is not None:
-            # The request that failed is not seen. A buffer that doubles fails from about half of the limit on.
-            return "crashed near memory" if code in CRASHES and allocated > plan.memory * 0.4 else code
+            # The allocation that failed cannot be seen. A buffer that doubles fails from about half of the limit on.
+            crashed_near_limit = code in CRASHES and allocated > plan.memory * 0.4
+            return "crashed near memory" if crashed_near_limit else code
         family = meters.descendants(plan.processes + 1)
         # The worker is the first, under its id in the host's /proc. While it is dying, it shows no size.
-        if rlimited and family and (data := meters.data_segment(family[0])):
+        if is_python and family and (data := meters.data_segment(family[0])):
             allocated = data - inherited_data
         threads, cpu = meters.activity(family)
-        if len(family) > plan.processes or threads > plan.processes * worker.THREADS_PER_PROCESS:
+        if len(family) > plan.processes or threads > plan.processes * THREADS_PER_PROCESS:
             return "processes"
         if meters.memory_exceeds(family, plan.memory + inherited):
             return "memory"
@@ -82,18 +83,18 @@ def watch(pid: int, plan: SandboxPlan, disk: meters.DiskMeter, leash: socket.soc
             alert_until, last_cpu = time.monotonic() + ALERT_FOR, cpu
 
 
-def _obey(leash: socket.socket) -> bool:
-    """Do what the host says. False if it has let go, or wants the end."""
+def _follow_commands(leash: socket.socket) -> bool:
+    """Carry out what the host has sent. False if it has closed the leash or asked for a kill."""
     try:
-        words = [bytes([word]) for word in leash.recv(4096)]
+        commands = [bytes([command]) for command in leash.recv(4096)]
     except OSError:
         return False
-    for word in words:
-        if word in SIGNALS:
-            _signal_all(SIGNALS[word])
-        elif word != WAKE:
+    for command in commands:
+        if command in SIGNALS:
+            _signal_all(SIGNALS[command])
+        elif command != WAKE:
             return False
-    return bool(words)
+    return bool(commands)
 
 
 def _signal_all(number: int) -> None:

@@ -39,8 +39,10 @@ class Mailbox:
             self._changed.notify_all()
 
     def freeze(self, frozen: bool) -> None:
-        sign = self.folder / "frozen"
-        sign.touch() if frozen else sign.unlink(missing_ok=True)
+        if frozen:
+            (self.folder / "frozen").touch()
+        else:
+            (self.folder / "frozen").unlink(missing_ok=True)
         with self._changed:
             self._frozen = frozen
             self._changed.notify_all()

@@ -9,9 +9,8 @@ from typing import NoReturn
 from . import landlock, meters, namespaces, python, seccomp, shell
 from .channel import Channel
 from .kernel import PR_SET_PDEATHSIG, drop_capabilities, prctl, write
-from .plan import DEVICES, GROUPS, HOSTS, PROXY_PORT, USERS, ConfinementProfile, SandboxPlan
+from .plan import DEVICES, GROUPS, HOSTS, PROXY_PORT, THREADS_PER_PROCESS, USERS, ConfinementProfile, SandboxPlan
 
-THREADS_PER_PROCESS = 16
 OPEN_FILES = 1024
 
 
@@ -53,7 +52,7 @@ def prepare(profile: ConfinementProfile) -> None:
     if profile.namespaces:
         namespaces.isolate(profile.network)
     else:
-        seccomp.denylist(profile)
+        seccomp.denylist(profile)  # compiled now, and cached for `confine`
 
 
 def confine(profile: ConfinementProfile, plan: SandboxPlan) -> None:

@@ -11,15 +11,16 @@ import sys
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import NamedTuple
 
+from sekisho.sandbox.child.plan import THREADS_PER_PROCESS
 from sekisho.sandbox.policy import SandboxPolicy
 from sekisho.sandbox.records import Obstacle
 
 DEFAULT_IMAGE = "python:3.13"
 IMAGE = re.compile(r"\w[\w./:@-]*")
-PATIENCE, AMPLE = 30, 1 << 15
-# The kernel's caps stand behind the warden's counts, with room for the warden itself and its threads.
-SPARE_MEMORY, SPARE_TASKS, THREADS_PER_PROCESS = 256 << 20, 600, 16
-# Both clients would pass the host's own, which may hold a password.
+ANSWER_SECONDS, MAX_ULIMIT = 30, 1 << 15
+# The kernel's caps are set this far above the warden's limits, to leave room for the warden and its threads.
+SPARE_MEMORY, SPARE_TASKS = 256 << 20, 600
+# These are blanked, since both clients would pass on the host's values, which may hold a password.
 PROXY_VARIABLES = [f"{each}_proxy" for each in ("http", "https", "ftp", "all", "no")]
 
 
@@ -35,7 +36,7 @@ class ContainerClient(NamedTuple):
 
     @property
     def user(self) -> str:
-        """What a container writes must belong to the user. Under a rootless engine, that is who its root is."""
+        """What a container writes must belong to the user. A rootless engine maps its root to that user."""
         return "0:0" if self.rootless or not hasattr(os, "getuid") else f"{os.getuid()}:{os.getgid()}"
 
     def run(self, name: str, image: str, policy: SandboxPolicy, mounts: list[Mount]) -> list[str]:
@@ -52,7 +53,7 @@ class ContainerClient(NamedTuple):
             *ulimits(),
             *([] if any(each.target == "/tmp" for each in mounts) else [f"--tmpfs=/tmp:exec,size={temporary}"]),
             *(f"--env={each}=" for name in PROXY_VARIABLES for each in (name, name.upper())),
-            *(f"--mount={_fields(mount)}" for mount in mounts),
+            *(f"--mount={_mount_fields(mount)}" for mount in mounts),
             *("--no-healthcheck", "--init=false", "--workdir=/", "--entrypoint=python3"),
         ]
         return [*self.command, "run", *options, image]
@@ -67,13 +68,13 @@ def ulimits() -> list[str]:
     options = []
     for name, kind in ("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC):
         ceiling = resource.getrlimit(kind)[1]
-        most = ceiling if 0 < ceiling < AMPLE else AMPLE
+        most = ceiling if 0 < ceiling < MAX_ULIMIT else MAX_ULIMIT
         options.append(f"--ulimit={name}={most}:{most}")
     return options
 
 
-def _fields(mount: Mount) -> str:
-    """Both clients read them as a row of CSV, so a path stays a path whatever it holds."""
+def _mount_fields(mount: Mount) -> str:
+    """Both clients read --mount as a row of CSV, so quoting keeps a comma in a path from starting a field."""
     fields = [
         "type=bind",
         f"source={mount.source}",
@@ -116,7 +117,9 @@ def _search(chosen: list[str], image: str) -> ContainerClient | Obstacle:
 
 def _ask(command: list[str], *arguments: str) -> tuple[bool, str]:
     try:
-        done = subprocess.run([*command, *arguments], stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE)
+        done = subprocess.run(
+            [*command, *arguments], stdin=subprocess.DEVNULL, capture_output=True, timeout=ANSWER_SECONDS
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         return False, str(error)
     return not done.returncode, (done.stderr if done.returncode else done.stdout).decode(errors="replace")

@@ -5,7 +5,7 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
@@ -15,7 +15,10 @@ WINDOWS_SPECIAL = re.compile(r"(?is)(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[
 
 
 class OpenFolder(NamedTuple):
-    """With a descriptor, it stays the same folder whatever is renamed meanwhile. Windows has none to give."""
+    """With a descriptor, it stays the same folder whatever is renamed meanwhile.
+
+    Windows has no descriptors for folders, so there each name is checked for a link just before it is used.
+    """
 
     path: Path
     descriptor: int | None
@@ -32,34 +35,43 @@ class OpenFolder(NamedTuple):
             with contextlib.suppress(FileNotFoundError):
                 _refuse_link(self.stat(name))
         # Without O_NONBLOCK, opening a named pipe would wait for ever. Without O_BINARY, Windows changes line endings.
-        for careful in "O_NOFOLLOW", "O_NONBLOCK", "O_BINARY":
-            flags |= getattr(os, careful, 0)
+        for flag in "O_NOFOLLOW", "O_NONBLOCK", "O_BINARY":
+            flags |= getattr(os, flag, 0)
         return os.open(self.at(name), flags, mode, dir_fd=self.descriptor)
 
     def entries(self) -> list[tuple[str, int]]:
         with os.scandir(self.path if self.descriptor is None else self.descriptor) as scan:
             return sorted((entry.name, _kind(entry)) for entry in scan)
 
+    def subfolder(self, name: str) -> "OpenFolder":
+        if self.descriptor is None:
+            _refuse_link(self.stat(name))
+            return OpenFolder(self.path / name, None)
+        return OpenFolder(self.path / name, self.open(name, os.O_RDONLY | os.O_DIRECTORY))
+
+    def close(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+
 
 @contextlib.contextmanager
-def open_folder(root: Path, parts: tuple[str, ...], create: bool) -> Iterator[OpenFolder]:
-    with contextlib.ExitStack() as opened:
-        folder = OpenFolder(
-            root, os.open(root, os.O_RDONLY | os.O_DIRECTORY) if os.open in os.supports_dir_fd else None
-        )
-        if folder.descriptor is not None:
-            opened.callback(os.close, folder.descriptor)
+def open_folder(root: Path, parts: Iterable[str], create: bool = False) -> Iterator[OpenFolder]:
+    """The folder at `parts` under `root`. One descriptor is held at a time, however deep it lies."""
+    if os.open in os.supports_dir_fd:
+        folder = OpenFolder(root, os.open(root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+    else:
+        _refuse_link(os.lstat(root))
+        folder = OpenFolder(root, None)
+    try:
         for part in parts:
             if create:
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(folder.at(part), dir_fd=folder.descriptor)
-            if folder.descriptor is None:
-                _refuse_link(folder.stat(part))
-                folder = OpenFolder(folder.path / part, None)
-            else:
-                folder = OpenFolder(folder.path / part, descriptor := folder.open(part, os.O_RDONLY | os.O_DIRECTORY))
-                opened.callback(os.close, descriptor)
+            outer, folder = folder, folder.subfolder(part)
+            outer.close()
         yield folder
+    finally:
+        folder.close()
 
 
 def is_special_on_windows(path: str, root: str) -> bool:

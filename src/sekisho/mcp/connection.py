@@ -33,14 +33,14 @@ class ServerError(SekishoError):
     """An MCP server cannot be started or reached."""
 
 
-class Link:
+class ServerConnection:
     """One server's event loop, and a client on it that is made anew whenever the last one is known to be dead."""
 
     def __init__(self, label: str, transport: Transport, timeout: float) -> None:
         self._label, self._transport, self._timeout = label, transport, timeout
         self._client: asyncio.Future[mcp.Client] | None = None
         self._handshake: anyio.CancelScope | None = None
-        self._holders: set[asyncio.Task[None]] = set()
+        self._client_tasks: set[asyncio.Task[None]] = set()
         self._under_way: Counter[asyncio.Event] = Counter()  # Calls, by the event that ends their client.
         self._loop, self._closing, self._dead = new_loop(), asyncio.Event(), asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="sekisho-mcp", daemon=True)
@@ -54,7 +54,7 @@ class Link:
                 dead.set()
             if self._handshake:
                 self._handshake.cancel()
-            await asyncio.gather(*self._holders)
+            await asyncio.gather(*self._client_tasks)
             await asyncio.sleep(0)  # Calls under way now learn that they were lost.
 
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -85,15 +85,15 @@ class Link:
             raise ServerError(f"{self._label} lists over {MAX_TOOLS:,} tools, the most that can be imported.")
         return tools
 
-    async def call(self, name: str, arguments: dict[str, Any], *, again: bool = True) -> mcp.types.CallToolResult:
+    async def call(self, name: str, arguments: dict[str, Any], *, retry: bool = True) -> mcp.types.CallToolResult:
         """Raises `ToolError` if the call is known to have failed, and `TimeoutError` if nobody can tell."""
         try:
             return await self._send(name, arguments)
         except ServerError as error:  # Without its notes: what a server printed may hold its keys.
             raise ToolError(f"The call was not made. {error}") from None
         except mcp.SessionNotFoundError:  # The server has restarted, and did not look at the call.
-            if again:
-                return await self.call(name, arguments, again=False)
+            if retry:
+                return await self.call(name, arguments, retry=False)
             raise ToolError(f"The call was not made. {self._label} keeps forgetting its session.") from None
         except Exception as error:
             if isinstance(error.__cause__, RefusedError | httpx2.ConnectError | httpx2.ConnectTimeout):
@@ -103,14 +103,17 @@ class Link:
             raise TimeoutError(f"{self._label} gave no usable answer to the call: {_cause(error)}") from None
 
     async def _send(self, name: str, arguments: dict[str, Any]) -> mcp.types.CallToolResult:
-        """A forgotten session is closed once its last call has an answer. Cut off, those would all be uncertain."""
+        """If the server has forgotten the session, new calls get a new client at once.
+
+        The old client is closed only when its last call has an answer, or those calls would all become uncertain.
+        """
         client, dead = await self._connected(), self._dead
         self._under_way[dead] += 1
         try:
             return await client.call_tool(name, arguments)
         except mcp.SessionNotFoundError:
             if dead is self._dead:
-                self._dead = asyncio.Event()
+                self._dead = asyncio.Event()  # Already set, so the next call connects again.
                 self._dead.set()
             raise
         finally:
@@ -127,16 +130,16 @@ class Link:
             if self._client:
                 log.warning("%s was lost, and is being connected again.", self._label)
             self._client, self._dead = self._loop.create_future(), asyncio.Event()
-            self._holders.add(holder := asyncio.create_task(self._hold(self._client, self._dead)))
-            holder.add_done_callback(self._holders.discard)
+            self._client_tasks.add(task := asyncio.create_task(self._run_client(self._client, self._dead)))
+            task.add_done_callback(self._client_tasks.discard)
         return await asyncio.shield(self._client)
 
-    async def _hold(self, ready: asyncio.Future[mcp.Client], dead: asyncio.Event) -> None:
+    async def _run_client(self, ready: asyncio.Future[mcp.Client], dead: asyncio.Event) -> None:
         """A client's whole life, in one task as the SDK requires."""
         failure = ServerError(f"{self._label} could not be connected: it closed the connection.")
         try:
             # A result that breaks the server's own output schema is still the result of a call that ran.
-            client = mcp.Client(_watched(self._transport, dead), validate_tool_results=False, cache=None)
+            client = mcp.Client(_reporting_its_end(self._transport, dead), validate_tool_results=False, cache=None)
             with anyio.fail_after(self._timeout) as handshake:
                 self._handshake = handshake
                 async with client:
@@ -154,8 +157,8 @@ class Link:
 
 
 @contextlib.asynccontextmanager
-async def _watched(transport: Transport, dead: asyncio.Event) -> AsyncIterator[Any]:
-    """A transport that tells when it has ended. Otherwise a call to a server long dead would seem lost midway."""
+async def _reporting_its_end(transport: Transport, dead: asyncio.Event) -> AsyncIterator[Any]:
+    """Sets `dead` when the transport ends, so that a later call reconnects and is not reported as uncertain."""
     inlet, outlet = anyio.create_memory_object_stream[Any]()
 
     async def relay(incoming: Any) -> None:
