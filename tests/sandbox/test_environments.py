@@ -90,7 +90,7 @@ def test_other_releases_run_programs_and_call_tools(python):
 @pytest.mark.parametrize(
     ("script", "said"),
     [
-        (None, "no program"),
+        (None, "not a program"),
         ("echo broken >&2; exit 1", "did not answer as Python 3 does. broken"),
         ("echo hello", "printed no description"),
         (
