@@ -46,7 +46,7 @@ def definition(thing):
 def stub(node):
     """A function's heading and docstring."""
     decorators = [ast.unparse(each).partition("(")[0] for each in node.decorator_list]
-    node.decorator_list = [ast.Name(each) for each in decorators if each != "abstractmethod"]
+    node.decorator_list = [ast.Name(each) for each in decorators if each != "abstractmethod" and each[0] != "_"]
     node.body = node.body[:1] if ast.get_docstring(node) else [ast.Expr(ast.Constant(...))]
     return node
 
