@@ -4,10 +4,14 @@ import asyncio
 import atexit
 import contextlib
 import contextvars
+import dis
+import functools
 import inspect
 import queue
 import threading
+import time
 import types
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -18,6 +22,7 @@ T = TypeVar("T")
 E = TypeVar("E")
 
 IDLE_SECONDS = 30
+PATIENCE_SECONDS = 0.0005
 
 # Whoever turns Ctrl-C into a cancellation sets this, so that the cancelled code can tell the two apart.
 ctrl_c: contextvars.ContextVar[Callable[[], bool]] = contextvars.ContextVar("ctrl_c", default=lambda: False)
@@ -31,27 +36,70 @@ class _Threads:
     """
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], Callable[[], None]]] = queue.SimpleQueue()
-        self._idle = threading.Semaphore(0)
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._idle: queue.SimpleQueue[None] = queue.SimpleQueue()  # A token for each. A semaphore costs far more.
 
-    def submit(self, job: Callable[[], Callable[[], None]]) -> None:
-        """Run `job`, then the report that it returns."""
-        if not self._idle.acquire(blocking=False):
+    def submit(self, job: "_Job") -> None:
+        if not self._claim_idle_thread():
             threading.Thread(target=self._work, name="sekisho-worker", daemon=True).start()
         self._jobs.put(job)
+
+    def _claim_idle_thread(self) -> bool:
+        try:
+            self._idle.get_nowait()
+        except queue.Empty:
+            return False
+        return True
 
     def _work(self) -> None:
         while True:
             try:
-                report = self._jobs.get(timeout=IDLE_SECONDS)()
+                job = self._jobs.get(timeout=IDLE_SECONDS)
             except queue.Empty:
-                if self._idle.acquire(blocking=False):
+                if self._claim_idle_thread():
                     return
             else:
-                # Idle before reporting, so that the caller's next job finds this thread instead of starting one.
-                self._idle.release()
-                report()
-                del report
+                job.run()
+                self._idle.put(None)  # First, so that the caller's next job finds this thread instead of starting one.
+                job.report()
+                del job
+
+
+class _Job:
+    """One call of a blocking function."""
+
+    __slots__ = ("_call", "_running", "_woken", "error", "seconds", "value")
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self.seconds = 0.0
+        self._call = call
+        self._woken: asyncio.Future[None] | None = None
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def run(self) -> None:
+        began = time.perf_counter()
+        try:
+            self.value = self._call()
+        except BaseException as error:
+            self.error = error
+        self.seconds = time.perf_counter() - began
+
+    def report(self) -> None:
+        self._running.release()
+        if woken := self._woken:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                woken.get_loop().call_soon_threadsafe(lambda: None if woken.done() else woken.set_result(None))
+
+    def finish(self, patience: float) -> Awaitable[None]:
+        """Block for up to `patience` seconds, and leave the rest of the wait to the event loop."""
+        if not self._running.acquire(timeout=patience):
+            self._woken = asyncio.get_running_loop().create_future()
+            if self._running.locked():  # Looked at second, so that `report` cannot come between and miss the future.
+                return self._woken
+        return asyncio.sleep(0)  # What the function scheduled on the loop runs before it is seen to return.
 
 
 class _Background:
@@ -69,6 +117,7 @@ class _Background:
 
 
 _threads, _background = forks.PerProcess(_Threads), forks.PerProcess(_Background)
+_slow_code: set[int] = set()  # Only a hint, so it does no harm that an id can be used again.
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -95,35 +144,37 @@ def _selector(loop: asyncio.AbstractEventLoop) -> Any:
 
 
 async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call a blocking function off the event loop. Cancelling stops the wait, not the function."""
-    loop = asyncio.get_running_loop()
-    done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
-    context = contextvars.copy_context()
+    """Call a blocking function off the event loop. Cancelling stops the wait, not the function.
 
-    def job() -> Callable[[], None]:
-        outcome: tuple[Any, BaseException | None]
-        try:
-            outcome = context.run(function, *args, **kwargs), None
-        except BaseException as error:
-            outcome = None, error
-
-        def report() -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(outcome))
-
-        return report
-
+    Most guards return in microseconds, and being woken through the loop would cost more than they do. So the loop
+    stands still for a moment, unless this function's last call outlasted that.
+    """
+    job = _Job(functools.partial(contextvars.copy_context().run, function, *args, **kwargs))
+    code = id(getattr(function, "__code__", None))
     _threads.get().submit(job)
-    value, error = await done
-    if error is not None:
-        raise error
-    return value  # type: ignore[no-any-return]
+    await job.finish(0 if code in _slow_code else PATIENCE_SECONDS)
+    (_slow_code.add if job.seconds > PATIENCE_SECONDS else _slow_code.discard)(code)
+    if job.error is not None:
+        raise job.error
+    return job.value  # type: ignore[no-any-return]
+
+
+def never_waits(function: Callable[..., Any]) -> bool:
+    """Whether it is an `async def` with no `await` in it, which no timer could interrupt."""
+    code = getattr(function, "__code__", None)
+    return type(code) is types.CodeType and _is_straight_coroutine(code)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_straight_coroutine(code: types.CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_COROUTINE) and dis.opmap["YIELD_VALUE"] not in code.co_code[::2]
 
 
 def is_async(function: Callable[..., Any]) -> bool:
-    code = getattr(function, "__code__", None)  # The common case, at a tenth of what `inspect` costs.
-    if type(code) is types.CodeType and code.co_flags & inspect.CO_COROUTINE:
-        return True
+    if type(function) is types.MethodType:
+        function = function.__func__
+    if type(function) is types.FunctionType and not function.__dict__:  # The common case, at a tenth of the cost.
+        return bool(function.__code__.co_flags & inspect.CO_COROUTINE)
     return inspect.iscoroutinefunction(function)
 
 
@@ -132,7 +183,7 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     if is_async(function):
         return await function(*args, **kwargs)
     value = await in_thread(function, *args, **kwargs)
-    return await value if inspect.isawaitable(value) else value
+    return await value if value is not None and inspect.isawaitable(value) else value
 
 
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -168,18 +219,26 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
 
 async def events_of(work: Callable[[Callable[[E], None]], Awaitable[T]]) -> AsyncIterator[E | T]:
     """Yield what `work` reports to its callback, then what it returns. Closing the iterator cancels the work."""
-    reported: asyncio.Queue[E | asyncio.Future[T]] = asyncio.Queue()
+    reported, arrived = deque[E](), asyncio.Event()
     interrupted, outer = False, ctrl_c.get()
+
+    def report(event: E) -> None:
+        reported.append(event)
+        arrived.set()
 
     async def working() -> T:
         ctrl_c.set(lambda: interrupted or outer())
-        return await work(reported.put_nowait)
+        return await work(report)
 
     task = asyncio.ensure_future(working())
-    task.add_done_callback(reported.put_nowait)
+    task.add_done_callback(lambda _: arrived.set())
     try:
-        while not isinstance(event := await reported.get(), asyncio.Future):
-            yield event
+        while reported or not task.done():
+            if reported:
+                yield reported.popleft()
+            else:
+                arrived.clear()
+                await arrived.wait()
         yield task.result()
     except asyncio.CancelledError as cancellation:
         interrupted = cancellation.args == (KeyboardInterrupt,)

@@ -7,7 +7,7 @@ sub-agent inside them. Journals store entries as JSON, so a class's name and fie
 import secrets
 import string
 from collections.abc import Iterable
-from typing import Any, Literal, Self, TypeGuard
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeGuard
 
 import msgspec
 
@@ -69,9 +69,13 @@ def new_id(length: int = 9) -> str:
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, dict=True):
     """An immutable value. Since it never changes, what is derived from it can be kept in its `__dict__`."""
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
-        return msgspec.structs.replace(self, **changes)
+    if TYPE_CHECKING:
+
+        def replace(self, **changes: Any) -> Self:
+            """A copy with some fields changed."""
+
+    else:
+        replace = msgspec.Struct.__replace__  # The same with no Python frame, since a step makes a dozen copies.
 
 
 class WorkspaceChange(Record, frozen=True):

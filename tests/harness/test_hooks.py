@@ -1,4 +1,7 @@
+import asyncio
 import sys
+import threading
+import time
 
 import pytest
 
@@ -104,6 +107,30 @@ def test_a_guard_can_look_at_earlier_results():
 
     run(call("echo", text="a"), call("echo", text="raise"), call("echo", text="c"), "ok", before_tool=remember)
     assert seen[-1] == [({"text": "a"}, "a")]
+
+
+async def test_plain_rules_that_block_leave_other_runs_going():
+    together = threading.Barrier(20)
+
+    class Meet(Harness):
+        def before_tool(self, call, ctx):
+            together.wait(20)
+
+    model = ScriptedModel(lambda request: "ok" if request.messages[1:] else call("echo", text="hi"), repeat=True)
+    agent = Agent(model, tools=[echo], harness=[Meet()])
+    runs = await asyncio.gather(*(agent.arun("Go.") for _ in range(20)))
+    assert [statuses(run) for run in runs] == [[("echo", "ok")]] * 20
+
+
+def test_an_async_rule_that_never_awaits_is_held_to_its_time_too():
+    class Blocks(Harness):
+        timeout = 0.01
+
+        async def before_tool(self, call, ctx):
+            time.sleep(0.03)
+
+    result = Agent(ScriptedModel(call("echo", text="hi"), "ok"), tools=[echo], harness=[Blocks()]).run("Go.")
+    assert [(each.status, "took over" in each.text) for each in results(result)] == [("denied", True)]
 
 
 def test_a_misspelt_hook_fails_at_definition():

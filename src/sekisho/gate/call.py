@@ -46,7 +46,8 @@ class GatedCall:
 
     @property
     def phase(self) -> Phase:
-        return self.state.phase
+        state = self.run.ledger.calls.get(self.id)
+        return state.phase if state else "ready"
 
     @property
     def args(self) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from sekisho.gate.outcome import (
 )
 from sekisho.gate.rules import reraise_cancellation
 from sekisho.gate.steps import Gate, ToolContext
+from sekisho.run import arguments
 from sekisho.run.questions import INTERRUPTED
 from sekisho.run.results import PARENT_ENDED, end_call
 from sekisho.run.run import Halted, Interrupt, Paused, log
@@ -48,7 +49,9 @@ def _start(call: GatedCall) -> bool:
     if refusal := unavailable(call):
         record(call, Uncertain(INTERRUPTED) if call.state.in_doubt else refusal)
     else:
-        call.run.add(starting(call.tool, call.shown, call.guards), call.caller.parent)
+        assert call.validated
+        shown = arguments.recorded(call.tool, call.asked, call.validated)
+        call.run.add(starting(call.tool, shown, call.guards), call.caller.parent)
     call.forget_verdict()
     call.was_attempted = True
     return refusal is None
@@ -134,10 +137,10 @@ async def _carry_out(call: GatedCall, ctx: ToolContext, outcome: Outcome) -> boo
                 if ctx.catch_up() and call.tool.effect == "read":
                     return False
                 await deliver(call, outcome, ctx.ruling)
-        case Raised(text):
-            await _deliver_error(call, ctx, outcome._replace(text=text + await _undo(call, ctx)))
-        case Refused(verdict, text) if verdict.kind == "deny":
-            record(call, outcome._replace(text=text + await _undo(call, ctx)))
+        case Raised(text, cause):
+            await _deliver_error(call, ctx, Raised(text + await _undo(call, ctx), cause))
+        case Refused(verdict, text, labels, cause) if verdict.kind == "deny":
+            record(call, Refused(verdict, text + await _undo(call, ctx), labels, cause))
         case PausedInside():
             record(call, outcome)
             raise Halted if call.scope.must_halt else Paused

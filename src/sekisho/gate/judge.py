@@ -42,10 +42,12 @@ async def judge(call: GatedCall) -> Judgement:
     if state.edit and (asked_again := _take_edit(call, state.edit)):
         return asked_again
     hooks = call.scope.hooks["before_tool"]
-    call.guards = (*(hook.name for hook in hooks), *(guard.name for guard in call.tool.guards))
+    call.guards = tuple([rule.name for rule in hooks] + [rule.name for rule in call.tool.guards])
     if not call.guards or _is_under_way(state):
         return Allowed()
     ruling = await _ask_rules(call)
+    if not ruling.verdicts:
+        return Allowed()
     if ruling.refusal():
         return refused_by(ruling)
     unanswered = [question for question in ruling.questions() if not call.is_approved(question)]
@@ -142,8 +144,10 @@ def _take_rewrite(call: GatedCall, args: Mapping[str, Any], read: Labels) -> boo
     before = call.validated
     assert before
     if args.keys() == before.typed.keys() and all(map(operator.is_, args.values(), before.typed.values())):
+        if arguments.is_immutable(args):
+            return False
         with contextlib.suppress(Exception):  # Changed in place into nonsense, which validating puts into words.
-            if arguments.is_immutable(args) or call.tool.arguments.to_json(args) == before.plain:
+            if call.tool.arguments.to_json(args) == before.plain:
                 return False
     call.validated = arguments.rewrite(call.tool, before, args)
     if is_changed := call.validated.plain != before.plain:

@@ -1,6 +1,8 @@
 """What can become of a call, and the entries that record it. Nothing here waits, so nothing can come between."""
 
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from sekisho.errors import ToolError, UncertainError
 from sekisho.gate.call import GatedCall
@@ -20,15 +22,15 @@ WAITING = (
 )
 
 
-class Allowed(NamedTuple):
+class Allowed(Struct, frozen=True):
     """The rules let it start."""
 
 
-class Invalid(NamedTuple):
+class Invalid(Struct, frozen=True):
     text: str
 
 
-class Refused(NamedTuple):
+class Refused(Struct, frozen=True):
     """`text` is what the model is told, and `labels` are those of what the text may quote."""
 
     verdict: Verdict
@@ -37,42 +39,42 @@ class Refused(NamedTuple):
     cause: ResultCause = "refused"
 
 
-class Held(NamedTuple):
+class Held(Struct, frozen=True):
     """The rules need answers before it starts."""
 
     questions: list[Verdict]
 
 
-class LeftWaiting(NamedTuple):
+class LeftWaiting(Struct, frozen=True):
     """The model is told that the call waits for these reasons, and goes on."""
 
     reasons: list[str]
 
 
-class Asking(NamedTuple):
+class Asking(Struct, frozen=True):
     """The tool itself needs an answer."""
 
     questions: list[Verdict]
 
 
-class Uncertain(NamedTuple):
+class Uncertain(Struct, frozen=True):
     reason: str
 
 
-class PausedInside(NamedTuple):
+class PausedInside(Struct, frozen=True):
     """A step or a sub-agent inside it could not finish."""
 
 
-class Returned(NamedTuple):
+class Returned(Struct, frozen=True):
     value: Any
 
 
-class Raised(NamedTuple):
+class Raised(Struct, frozen=True):
     text: str
     cause: ResultCause = ""
 
 
-class Replayed(NamedTuple):
+class Replayed(Struct, frozen=True):
     """In a replay, a result that is taken from the record as it is."""
 
     result: ToolResult
@@ -86,7 +88,7 @@ class TimedOut(UncertainError):
     """A tool passed the `timeout` of its contract."""
 
 
-class ToolAttempt(NamedTuple):
+class ToolAttempt(Struct, frozen=True):
     """All that is known once a tool's function has stopped."""
 
     effect: Effect
@@ -127,8 +129,9 @@ def record(call: GatedCall, outcome: Outcome) -> None:
     """Add the entries for any outcome but `Returned` and `Raised`, which pass the hooks first."""
     run, parent = call.run, call.caller.parent
     match outcome:
-        case Allowed() if call.phase == "held":
-            questions.ask(run, call.shown, parent, [])
+        case Allowed():
+            if call.phase == "held":
+                questions.ask(run, call.shown, parent, [])
         case Invalid(text):
             _end(call, "error", "invalid", text)
         case Refused(verdict, text, labels, cause):

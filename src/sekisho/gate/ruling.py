@@ -40,7 +40,9 @@ class Ruling:
 
     def refusal(self) -> Verdict | None:
         """All the terminations as one verdict or, if there are none, all the denials."""
-        for kind in ("terminate", "deny") if self.verdicts else ():
+        if not self.verdicts:
+            return None
+        for kind in ("terminate", "deny"):
             if same := [verdict for verdict in self.verdicts if verdict.kind == kind]:
                 return _joined(same).replace(reasons=())
         return None

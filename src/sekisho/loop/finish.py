@@ -108,7 +108,7 @@ async def _verify(scope: AgentScope, answer: Any, source: Literal["reply", "tool
     origin = scope.output.origin(answer, stored, source)
     if hooks := scope.hooks["before_finish"]:
         if replay := scope.run.replay:
-            hooks = [hook._replace(function=replay.verifier(hook.function)) for hook in hooks]
+            hooks = tuple(hook._replace(function=replay.verifier(hook.function)) for hook in hooks)
         await scope.run.save()
         ruling = Ruling(scope.ledger)
         ruling.read = hidden

@@ -1,7 +1,6 @@
 """The Chat Completions format, as OpenAI and its many lookalikes speak it."""
 
 import functools
-import operator
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -55,7 +54,7 @@ class _Sent(NamedTuple):
     def leads_to(self, system: str, later: Sequence[Message]) -> bool:
         """Whether only a reply, and what came after it, was added. Nothing is merged across a reply."""
         goes_on = len(later) > len(self.later) and isinstance(later[len(self.later)], Reply)
-        return goes_on and system == self.system and all(map(operator.is_, self.later, later))
+        return goes_on and system == self.system and later[: len(self.later)] == self.later
 
 
 class ChatCodec(Codec):
@@ -256,7 +255,8 @@ class ChatReader(Reader):
                 self._reasoning_field = field
                 self.think(message[field])
                 break
-        self._content(message.get("content"))
+        if content := message.get("content"):
+            self._content(content)
         if refusal := message.get("refusal"):
             self._refusal += refusal
             self.progress += 1
@@ -280,13 +280,13 @@ class ChatReader(Reader):
     def _call(self, fragment: dict[str, Any], streamed: bool) -> None:
         function = fragment.get("function") or {}
         call_id, name, index = str(fragment.get("id") or ""), function.get("name") or "", fragment.get("index")
-        draft = self._at_index.get(index) if streamed else None
-        if draft is None or _starts_another(draft, call_id, name, function.get("arguments")):
+        draft, arguments = self._at_index.get(index) if streamed else None, function.get("arguments")
+        if draft is None or (name and _starts_another(draft, call_id, name, arguments)):
             draft = self._at_index[index] = self._at_index[None] = CallDraft()
             self.calls.append(draft)
-        self.progress += bool(function.get("arguments") or (name and not draft.name))
+        self.progress += bool(arguments or (name and not draft.name))
         draft.id, draft.name = draft.id or call_id, draft.name or name
-        draft.add(function.get("arguments"))
+        draft.add(arguments)
         if extra := fragment.get("extra_content"):
             draft.opaque["extra_content"] = extra
 
@@ -322,8 +322,8 @@ class ChatReader(Reader):
 def _starts_another(draft: CallDraft, call_id: str, name: str, arguments: Any) -> bool:
     """Some servers give parallel calls one index, or none; others repeat a call's id and name in each fragment."""
     if call_id and draft.id and call_id != draft.id:
-        return bool(name)
-    if not (name and draft.name):
+        return True
+    if not draft.name:
         return False
     opens_object = isinstance(arguments, dict) or (arguments or "").lstrip().startswith("{")
     return name != draft.name or (opens_object and isinstance(loads("".join(draft.arguments)), dict))

@@ -273,7 +273,7 @@ class Reader(ABC):
         self.progress += 1
         if self._splitter is None:
             self._pass_on([delta])
-        elif delta.kind == "text":
+        elif delta.kind == "text" and not self._splitter.is_past_thinking:
             self._pass_on(self._splitter.feed(delta.text))
         else:
             self._stop_splitting()

@@ -1,5 +1,7 @@
 """Server-sent events and JSON lines: bytes in, the data of each event out."""
 
+import codecs
+
 
 class EventStream:
     """Splits a stream that arrives in arbitrary pieces. A line may be megabytes long."""
@@ -14,13 +16,13 @@ class EventStream:
         if self._after_return:
             chunk = chunk.removeprefix(b"\n")
         self._after_return = chunk.endswith(b"\r")
-        events = []
-        for piece in chunk.splitlines(keepends=True):
-            self._unfinished_line.append(piece)
-            if not piece.endswith((b"\n", b"\r")):
-                break
-            line = b"".join(self._unfinished_line).rstrip(b"\r\n").removeprefix(b"\xef\xbb\xbf")
+        lines, events = chunk.splitlines(), []
+        rest = lines.pop() if lines and not chunk.endswith((b"\n", b"\r")) else b""
+        if lines:
+            lines[0] = b"".join([*self._unfinished_line, lines[0]]).removeprefix(codecs.BOM_UTF8)
             self._unfinished_line.clear()
+        self._unfinished_line.append(rest)
+        for line in lines:
             if line.startswith(b"data:"):
                 self._data.append(line[5:].removeprefix(b" "))
             elif not line and self._data:

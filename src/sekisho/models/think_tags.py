@@ -29,6 +29,11 @@ class ThinkTagSplitter:
         self._closing_tag = ""  # Set while the model is thinking.
         self._after_tag = False
 
+    @property
+    def is_past_thinking(self) -> bool:
+        """All that follows is the answer, as it comes."""
+        return self._decided and not (self._closing_tag or self._after_tag)
+
     def feed(self, piece: str, is_last: bool = False) -> list[Delta]:
         """The deltas that this piece makes certain."""
         text, self._held = self._held + piece, ""
@@ -68,7 +73,9 @@ class ThinkTagSplitter:
 
 def split_thinking(text: str, opened: bool = False) -> tuple[str, str]:
     """The reasoning and the answer of a whole reply. A closing tag alone on a line shows that a template opened it."""
-    if not opened and "</think>" in text and (lone := _LONE_CLOSING_TAG.search(text)):
+    if not opened and "</think>" not in text and not text.lstrip().startswith(tuple(_CLOSING_TAGS)):
+        return "", text
+    if not opened and (lone := _LONE_CLOSING_TAG.search(text)):
         before = text[: lone.start()]
         opened = "think>" not in before and before.count("```") % 2 == 0
     parts = {delta.kind: delta.text for delta in ThinkTagSplitter(opened).feed(text, is_last=True)}

@@ -186,9 +186,9 @@ class Attempt:
                 await asyncio.wait_for(response.content.readany(), 0.1)
 
     def _read_event(self, data: bytes) -> None:
-        if self.reader.closed or not data.strip():
+        if self.reader.closed or not (data := data.strip()):
             return
-        if data.strip() == b"[DONE]":
+        if data == b"[DONE]":
             self.reader.done()
         elif isinstance(event := loads(data), dict):
             self._read(self.reader.event, event)

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from sekisho.errors import ToolError
 from sekisho.tools.contract import Tool
@@ -12,7 +14,7 @@ from sekisho.transcript import Call, Decision
 _IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 
 
-class Validated(NamedTuple):
+class Validated(msgspec.Struct, frozen=True):
     typed: dict[str, Any]
     plain: dict[str, Any]  # The same, as JSON data.
 
@@ -70,6 +72,14 @@ def _keeping_unchanged(shown: Any, given: Any, validated: Any) -> Any:
 
 def is_immutable(args: Mapping[str, Any]) -> bool:
     return _IMMUTABLE.issuperset(map(type, args.values()))
+
+
+def recorded(tool: Tool, call: Call, validated: Validated) -> Call:
+    """The call with these arguments. Those that nothing can change are kept, so that no copy has to restore them."""
+    call = Call(call.id, call.name, validated.plain)
+    if is_immutable(validated.typed):
+        call.__dict__["typed"] = tool, dict(validated.typed), dict
+    return call
 
 
 def typed_copy(tool: Tool | None, recorded: Call) -> Call:

@@ -23,6 +23,7 @@ class Hook(NamedTuple):
     function: Callable[..., Any]
     timeout: float
     owner: "AgentScope"
+    binds_subagents: bool
 
 
 class AgentScope:
@@ -64,7 +65,7 @@ class AgentScope:
         self.state_type: Any = (config is not self.first_config and config.state_type) or self.first_state_type
         inherited = self.above.approver if self.above else None
         self.approver: Approver | None = inherited or config.approver or self.first_config.approver
-        self.hooks, self._inheritance = self._hooks()
+        self.hooks: dict[str, tuple[Hook, ...]] = self._hooks()
         self.run.tools |= config.reachable
 
     def _open_account(self, above: Account | None) -> Account:
@@ -74,17 +75,18 @@ class AgentScope:
         seconds_used = self.ledger.seconds - side.seconds_before
         return Account(self.first_config.budget, above, self.ledger.charged[self.id], seconds_used)
 
-    def _hooks(self) -> tuple[dict[str, list[Hook]], dict[str, list[Hook]]]:
-        hooks = {name: list(self.above._inheritance[name]) if self.above else [] for name in HOOKS}
-        inheritance = {name: list(inherited) for name, inherited in hooks.items()}
+    def _hooks(self) -> dict[str, tuple[Hook, ...]]:
+        """By name: those that bind it from the agents above, and then its own."""
+        hooks = dict.fromkeys(HOOKS, tuple[Hook, ...]())
+        for name, above in self.above.hooks.items() if self.above else ():
+            hooks[name] = tuple(hook for hook in above if hook.binds_subagents)
         for harness in self.config.harness:
             timeout = harness.timeout or self.config.hook_timeout
             for name in HOOKS:
                 if function := getattr(harness, name, None):
-                    hooks[name].append(hook := Hook(f"{type(harness).__name__}.{name}", function, timeout, self))
-                    if harness.inherited and name != "before_finish":
-                        inheritance[name].append(hook)
-        return hooks, inheritance
+                    binds_subagents = harness.inherited and name != "before_finish"
+                    hooks[name] += (Hook(f"{type(harness).__name__}.{name}", function, timeout, self, binds_subagents),)
+        return hooks
 
     def add(self, entry: E) -> E:
         return self.run.add(entry, self.id)

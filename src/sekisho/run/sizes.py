@@ -1,13 +1,12 @@
 """How many tokens a request takes, without a tokenizer: an estimate for windows, and an upper bound for budgets."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import msgspec
 
 from sekisho.models.base import Request
 from sekisho.text import valid_text
-from sekisho.transcript import File, Message, OutputSpec, Reply, ToolResult, ToolSpec, User
+from sekisho.transcript import Entry, File, Message, OutputSpec, Reply, ToolResult, ToolSpec, User
 
 Part = Message | ToolSpec | OutputSpec | str
 
@@ -16,13 +15,16 @@ FRAMING_BOUND = 32  # Role markers and the like, around one part.
 PREAMBLE_BOUND = 600  # What providers add to explain tools and output formats.
 
 
-class Size(NamedTuple):
+class Size(msgspec.Struct, frozen=True, gc=False):
     estimate: int
     bound: int
 
 
 def tokens(parts: Iterable[Part]) -> int:
-    return sum([size(part).estimate for part in parts])
+    total = 0
+    for part in parts:
+        total += size(part).estimate
+    return total
 
 
 def bound(parts: Sequence[Part], file_tokens: Callable[[File], int | None]) -> int:
@@ -46,16 +48,17 @@ def size(part: Part) -> Size:
 
 
 def _measure(part: Message | ToolSpec | OutputSpec) -> Size:
-    if isinstance(part, ToolSpec | OutputSpec):
+    if not isinstance(part, Entry):
         return _text_size(msgspec.json.encode(part).decode())
     if isinstance(part, Reply):
         said = _text_size(part.text + (msgspec.json.encode(part.calls).decode() if part.calls else ""))
         # Reasoning goes back to the provider, often encrypted, so only the reply's own count tells its size.
         thought = max(part.usage.output_tokens, len(part.reasoning.encode()))
         return Size(said.estimate + part.usage.reasoning_tokens, said.bound + thought + FRAMING_BOUND * len(part.calls))
-    images = sum(file.is_image for file in part.files) if isinstance(part, User | ToolResult) else 0
     said = _text_size(part.text)
-    return Size(said.estimate + images * IMAGE, said.bound)
+    if isinstance(part, User | ToolResult) and part.files:
+        return Size(said.estimate + IMAGE * sum(file.is_image for file in part.files), said.bound)
+    return said
 
 
 def _text_size(text: str) -> Size:

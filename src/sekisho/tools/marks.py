@@ -162,6 +162,8 @@ def rules_out(annotation: Any, steps: Sequence[str], lists: int = 0) -> bool:
 
 def undeclared_in(value: Any, declared: Marks) -> frozenset[Mark]:
     """The marks of the classes in a value that its declared type does not name, as with a model inside a `dict`."""
+    if type(value) in _SCALARS:
+        return frozenset()
     found, level, seen = set[Mark](), [value], set[int]()
     while holders := {id(each): each for each in level if type(each) not in _SCALARS and id(each) not in seen}:
         seen |= holders.keys()
@@ -229,7 +231,7 @@ def _parts(form: Any) -> Iterator[tuple[str, Any]]:
         yield form.steps[0], form._replace(steps=form.steps[1:])
     elif isinstance(form, Fields):
         yield from form.types.items()
-    elif not isinstance(kind, type):
+    elif not isinstance(kind, type) or kind in _SCALARS:
         return
     elif hasattr(kind, "__pydantic_fields__"):
         for name, field in kind.__pydantic_fields__.items():

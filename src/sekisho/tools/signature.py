@@ -36,7 +36,7 @@ class Callback:
     context: str | None = None
     is_method: bool = False
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
