@@ -201,7 +201,7 @@ def _check_on_sale(db: Database, legs: list[Leg], ctx: Context) -> None:
 
 
 def _changes_flights(reservation: Reservation, legs: list[Leg]) -> bool:
-    return {leg.key for leg in legs} != {ticket.key for ticket in reservation.flights}
+    return sorted(leg.key for leg in legs) != sorted(ticket.key for ticket in reservation.flights)
 
 
 def _makes_trip(db: Database, legs: list[Leg], origin: str, destination: str, trip: Trip) -> bool:

@@ -19,12 +19,14 @@ DISRUPTED = {("SK5", 0): "delayed", ("SK5", 2): "cancelled"}
 AIKO = Passenger(first_name="Aiko", last_name="Mori", dob=dt.date(1990, 6, 1))
 REN = Passenger(first_name="Ren", last_name="Mori", dob=dt.date(2018, 2, 14))
 KEN = Passenger(first_name="Ken", last_name="Sato", dob=dt.date(1975, 11, 3))
+YUI = Passenger(first_name="Yui", last_name="Abe", dob=dt.date(1984, 9, 21))
 
 
 def sample() -> Database:
     flights = [_flight(number, day) for number in TIMETABLE for day in range(-2, 15)]
     aiko: dict[str, Any] = {"user_id": "aiko_mori_1", "passengers": [AIKO, REN]}
     ken: dict[str, Any] = {"user_id": "ken_sato_2", "passengers": [KEN]}
+    yui: dict[str, Any] = {"user_id": "yui_abe_3", "passengers": [YUI]}
     reservations = [
         _reservation("SAVER1", "basic_economy", {"SK1": 5}, **aiko),
         _reservation("FRESH1", "economy", {"SK3": 6}, **aiko, created_at=NOW - dt.timedelta(hours=3)),
@@ -33,6 +35,7 @@ def sample() -> Database:
         _reservation("SUITE2", "business", {"SK1": 3}, **ken),
         _reservation("HALF02", "business", {"SK1": -1, "SK2": 4}, **ken),
         _reservation("LATE02", "business", {"SK5": 0}, **ken),
+        _reservation("OTHER3", "business", {"SK3": 8}, **yui),
     ]
     users = [
         User(
@@ -47,7 +50,7 @@ def sample() -> Database:
             saved_passengers=who["passengers"],
             reservations=[each.reservation_id for each in reservations if each.user_id == who["user_id"]],
         )
-        for number, who, membership in ((1, aiko, "regular"), (2, ken, "gold"))
+        for number, who, membership in ((1, aiko, "regular"), (2, ken, "gold"), (3, yui, "silver"))
     ]
     return Database(
         NOW,
@@ -61,7 +64,8 @@ def _flight(number: str, day: int) -> Flight:
     origin, destination, hour = TIMETABLE[number]
     departs = NOW.replace(hour=hour) + dt.timedelta(days=day)
     status = DISRUPTED.get((number, day)) or ("landed" if day < 0 else "on time" if day == 0 else "available")
-    on_sale = {"available_seats": dict.fromkeys(FARES, 6), "prices": FARES} if status == "available" else {}
+    has_seats = status in ("available", "on time", "delayed")  # Only the policy keeps the last two from being sold.
+    on_sale = {"available_seats": dict.fromkeys(FARES, 6), "prices": FARES} if has_seats else {}
     times = {"date": departs.date(), "departs": departs, "arrives": departs + dt.timedelta(minutes=90)}
     return Flight(flight_number=number, origin=origin, destination=destination, status=status, **times, **on_sale)
 

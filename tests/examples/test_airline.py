@@ -3,8 +3,10 @@ import datetime as dt
 import pytest
 
 from benchmarks import airline as benchmark
+from benchmarks import fuzzing
 from examples.airline import __main__ as conversation
 from examples.airline import airline_agent
+from examples.airline.fuzzing import fuzzer
 from examples.airline.sample import AIKO, KEN, NOW, REN, sample
 from sekisho import Approve, Reject
 from sekisho.testing import ScriptedModel, audit, call, lint
@@ -82,6 +84,11 @@ def serve(db, *calls, prompt=BOTH):
         ),
         ("on_sale", book(flights=legs(SK1=0)), book(flights=legs(SK1=1))),
         ("basic_economy_is_fixed", change("SAVER1", "economy", SK1=6), change("SAVER1", "economy", SK1=5)),
+        (
+            "basic_economy_is_fixed",
+            change("SAVER1", "economy").with_args(flights=change("SAVER1", "economy", SK1=5).args["flights"] * 2),
+            change("SAVER1", "business", SK1=5),
+        ),
         ("same_trip", change("SUITE2", "business", SK3=3), change("SUITE2", "business", SK3=3, SK4=3)),
         ("same_trip", change("COVER1", "economy", SK1=7), change("COVER1", "economy", SK1=7, SK2=10)),
         (
@@ -206,6 +213,14 @@ def test_the_conversation_remembers_the_id_and_asks_before_a_write(db, monkeypat
     conversation.main()
     assert '"reservation_id": "FRESH1"' in capsys.readouterr().out
     assert db.reservation("FRESH1").status == "cancelled"
+
+
+def test_the_fuzzer_finds_no_hole_in_the_policy_until_a_rule_is_removed():
+    assert not fuzzer.search(run_tools=True, attempts=20, seconds=200).failure
+    weakened = fuzzing.fuzzer_with(fuzzing.removals()["cancel_reservation.refundable"])
+    report = weakened.search(run_tools=True, attempts=200, seconds=200)
+    assert report.failure == "A trip was cancelled that is not refundable."
+    fuzzer.play(report.script, run_tools=True)
 
 
 def test_the_recorded_runs_and_the_reference_answers(data, caplog):

@@ -298,3 +298,13 @@ def test_a_tool_that_sends_must_say_what_is_trusted():
 
     assert [(each.rule, each.place) for each in lint(fetch_page).findings] == [("unmarked-send", "fetch_page")]
     assert not lint(fetch_page.replace(trusted=["url"])).findings
+
+
+def test_an_agent_that_is_handed_to_is_checked_too():
+    @tool(usage="When asked to.")
+    def refund() -> None:
+        """Refund the order."""
+
+    billing = Agent(ScriptedModel(), instructions="Never refund more than $100.", tools=[refund], name="billing")
+    findings = lint(Agent(ScriptedModel(), handoffs=[billing])).findings
+    assert [(each.rule, each.place) for each in findings] == [("rule-in-instructions", "billing.instructions:1")]

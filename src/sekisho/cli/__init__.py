@@ -29,6 +29,7 @@ COMMANDS = {
     "resume": "resume a run, or answer its questions",
     "replay": "check a recorded run against today's code",
     "lint": "check the contracts of an agent's tools",
+    "fuzz": "look for a conversation that gets round an agent's rules",
     "doctor": "check what works on this machine",
     "serve": "serve an agent over HTTP, with a page for chat and approvals",
     "completion": "print a Tab-completion script for bash or zsh",

@@ -31,6 +31,7 @@ EXTRAS = {
     "serve": ("starlette", "serving over HTTP"),
     "otel": ("opentelemetry", "traces"),
     "mcp": ("mcp", "tools from MCP servers"),
+    "fuzz": ("hypothesis_jsonschema", "the fuzzer"),
     "azure": ("azure", "signing in to Azure"),
 }
 ESSENTIAL = {("python", "runs"), ("setup", "model"), ("setup", "journal")}

@@ -22,7 +22,7 @@ def load_agent(reference: str) -> Agent:
 def load(reference: str) -> Any:
     """What a reference names or, if that is a plain function, what it returns. NAME is `agent` if left out."""
     with contextlib.redirect_stdout(sys.stderr):  # Stdout is for the answer alone.
-        found = _find(*split(reference))
+        found = find(*split(reference))
         if not inspect.isfunction(found):
             return found
         try:
@@ -32,7 +32,7 @@ def load(reference: str) -> Any:
         return found()
 
 
-def _find(source: str, name: str) -> Any:
+def find(source: str, name: str) -> Any:
     try:
         module = _import_file(Path(source)) if _is_file(source) else _import_module(source)
     except SystemExit:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 from sekisho.concurrency import block_on, events_of
@@ -9,6 +10,9 @@ from sekisho.models.files import IMAGE_TOKENS
 from sekisho.transcript import Delta, File, Message, OutputSpec, Record, Reply, ToolChoice, ToolSpec, Usage
 
 OnDelta = Callable[[Delta], None]
+
+# While the fuzzer plays, it answers in place of every model, however deep in a tool or a policy that one was made.
+stand_in: "ContextVar[Model | None]" = ContextVar("stand_in", default=None)
 
 
 class Request(Record, frozen=True):
@@ -77,14 +81,14 @@ class Model(ABC):
         return block_on(self.acomplete(messages, tools=tools, output=output))
 
     async def acomplete(self, messages: Sequence[Message], *, tools: Tools = (), output: OutputType = None) -> Reply:
-        return await self.respond(_request(messages, tools, output))
+        return await (stand_in.get() or self).respond(_request(messages, tools, output))
 
     def stream(
         self, messages: Sequence[Message], *, tools: Tools = (), output: OutputType = None
     ) -> AsyncIterator[Delta | Reply]:
         """Yield each `Delta`, then the `Reply`."""
         request = _request(messages, tools, output)
-        return events_of(lambda on_delta: self.respond(request, on_delta))
+        return events_of(lambda on_delta: (stand_in.get() or self).respond(request, on_delta))
 
 
 def _request(messages: Sequence[Message], tools: Tools, output: OutputType) -> Request:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from sekisho.journal import codec
-from sekisho.models.base import Model, Request
+from sekisho.models.base import Model, Request, stand_in
 from sekisho.models.billing import pay_for_retry
 from sekisho.models.errors import ContentFilterError, ContextLengthError, ModelError
 from sekisho.run import sizes
@@ -33,7 +33,7 @@ async def exchange(scope: AgentScope, model: Model, request: Request, aside: str
     try:
         request = await attempts.begin()
         stream = _Stream(run, parent, request) if run.listener and not aside else None
-        reply = await (run.replay.reply(parent) if run.replay else model.respond(request, stream))
+        reply = await (run.replay.reply(parent) if run.replay else (stand_in.get() or model).respond(request, stream))
         if stream:
             stream.flush()
         reply = _keepable(run.ledger, model, reply, aside)

@@ -1,15 +1,20 @@
-"""Checking agents without a model: scripts, replays, audits of past calls, and a linter for contracts."""
+"""Checking agents without a model: scripts, replays, audits of past calls, a linter and a fuzzer."""
 
 from sekisho.testing.audit import Audit, Refusal, aaudit, audit
 from sekisho.testing.checks import Finding
+from sekisho.testing.fuzzing.fuzzer import Fuzzer, FuzzReport
+from sekisho.testing.fuzzing.script import Crash
 from sekisho.testing.lint import Lint, lint
 from sekisho.testing.replay import Difference, areplay, replay
 from sekisho.testing.scripted import ScriptedModel, call
 
 __all__ = [
     "Audit",
+    "Crash",
     "Difference",
     "Finding",
+    "FuzzReport",
+    "Fuzzer",
     "Lint",
     "Refusal",
     "ScriptedModel",

@@ -116,8 +116,8 @@ def check(toolset: Toolset) -> Iterator[Finding]:
 
 
 def _effect(tool: Definition, toolset: Toolset) -> Iterator[Finding]:
-    name = _snake(tool.name)
-    if tool.effect == "read" and _WRITES.match(name):
+    name, is_handoff = _snake(tool.name), bool(tool.contract and tool.contract._handoff)
+    if tool.effect == "read" and _WRITES.match(name) and not is_handoff:
         message = "Its name says that it changes something, but it is marked as a read."
         fix = "Mark it as a write. Reads run side by side, pass Flow, and are repeated after a crash."
         yield Finding("wrong-effect", tool.name, message, fix)

@@ -30,7 +30,7 @@ class Lint(Record, frozen=True):
 
 
 def lint(subject: Agent | Lintable | Iterable[Lintable], *, ignore: Iterable[str] = ()) -> Lint:
-    """Check an agent with its sub-agents, or some tools. Nothing is run.
+    """Check an agent with its sub-agents and hand-offs, or some tools. Nothing is run.
 
     Args:
         subject: Tools may also be JSON definitions, in the format of MCP, OpenAI or Anthropic.
@@ -71,6 +71,8 @@ def _of_subagents(tools: Sequence[Tool]) -> Iterator[Toolset]:
     for tool in tools:
         if tool._subagent:
             yield from _of_agent(tool._subagent, f"{tool.name}.instructions")
+        elif isinstance(tool._handoff, AgentConfig):
+            yield from _of_agent(tool._handoff, f"{tool._handoff.name}.instructions")
 
 
 def _is_ours(tool: Tool) -> bool:
