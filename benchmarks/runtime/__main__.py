@@ -6,11 +6,12 @@ It needs Linux and the `data` extra. The first use installs the peers under benc
 
 All contenders get the same 20 tools with 500-byte results, and one server on loopback that checks every request: all
 the tools, the whole history, the right result. A step is one request. Sekisho runs with a guard on every tool and three
-hooks; the peers run with no rules, and with telemetry and tracing off. Tools and rules are async, but for one row.
-Concurrent runs have 3 steps, each answered after 200 ms. The first answer comes after one call of a tool.
+hooks; the peers run with no rules, and with telemetry and tracing off. A run has 100 steps unless its row says
+otherwise. Concurrent runs are async and have 3 steps, each answered after 200 ms. The first answer comes after one call
+of a tool.
 
 Each sample is a new process, and each figure a median. The contenders take turns. An untimed start comes first, so that
-bytecode and Sekisho's copy of the model's price are on disk. Except in the first row, a two-step run and a garbage
+bytecode and Sekisho's copy of the model's price are on disk. Except in the row "start", a two-step run and a garbage
 collection come before the timed run. Exits with 1 if a target is missed or a contender fails.
 """
 
@@ -132,6 +133,9 @@ def main() -> int:
     if not found:
         parser.error("none of these contenders takes part in these rows")
     print(report.table(found))
+    for line in found:
+        if line.missed:
+            print(f"Missed: {line.figure.title}. The target is {line.missed}.")
     report.draw(found, options.chart)
     return any(line.missed or line.failed for line in found)
 

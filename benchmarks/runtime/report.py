@@ -16,6 +16,7 @@ class Line(NamedTuple):
     figure: Figure
     medians: dict[str, float]
     failed: list[str]
+    baseline: float | None
 
     @property
     def ratio(self) -> float | None:
@@ -23,24 +24,45 @@ class Line(NamedTuple):
         return min(peers) / self.medians["sekisho"] if peers and "sekisho" in self.medians else None
 
     @property
-    def missed(self) -> bool:
-        return bool(self.ratio and self.figure.target and self.ratio < self.figure.target)
+    def times_baseline(self) -> float | None:
+        return self.medians["sekisho"] / self.baseline if self.baseline and "sekisho" in self.medians else None
+
+    @property
+    def comparison(self) -> str:
+        if self.ratio:
+            return self._against_peer(self.ratio)
+        return f"{self.times_baseline:.1f} times {self.figure.baseline.words}" if self.times_baseline else ""
+
+    @property
+    def missed(self) -> str | None:
+        """The target, if it is missed."""
+        target, at_most = self.figure.target, self.figure.baseline and self.figure.baseline.at_most
+        if self.ratio and target and self.ratio < target:
+            return self._against_peer(target)
+        if self.times_baseline and at_most and self.times_baseline > at_most:
+            return f"{at_most} times at most"
+        return None
 
     def shown(self, name: str) -> str:
         if (value := self.medians.get(name)) is None:
-            return "FAILED" if name in self.failed else "not run"
+            return "FAILED" if name in self.failed else ""
         return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {self.figure.unit}"
 
-    def worded(self, ratio: float) -> str:
-        return f"{1 / ratio:.0%} of it" if self.figure.measure == "memory" else f"{ratio:.1f}×"
+    def _against_peer(self, ratio: float) -> str:
+        return f"{1 / ratio:.0%} of the best peer's" if self.figure.measure == "memory" else f"{ratio:.1f} times less"
 
 
 def lines(rows: dict[str, Samples]) -> list[Line]:
+    def medians(key: str, figure: Figure) -> dict[str, float]:
+        taken = {name: samples for name, samples in rows.get(key, {}).items() if samples}
+        return {name: statistics.median(each[figure.measure] for each in samples) for name, samples in taken.items()}
+
     return [
         Line(
             figure,
-            {name: statistics.median(each[figure.measure] for each in taken) for name, taken in row.items() if taken},
+            medians(key, figure),
             [name for name, taken in row.items() if not taken],
+            figure.baseline and medians(figure.baseline.row, figure).get(figure.baseline.contender),
         )
         for key, row in rows.items()
         for figure in ROWS[key].figures
@@ -50,12 +72,8 @@ def lines(rows: dict[str, Samples]) -> list[Line]:
 
 def table(found: list[Line]) -> str:
     names = [name for name in CONTENDERS if any(name in (*line.medians, *line.failed) for line in found)]
-    cells = [["Work", *(NAMES.get(name, name) for name in names), "Against the best peer", "Target"]]
-    for line in found:
-        ratio, target = line.ratio, line.figure.target
-        verdict = f"{line.worded(target)}: {'MISSED' if line.missed else 'met'}" if ratio and target else ""
-        values = map(line.shown, names)
-        cells.append([line.figure.title, *values, line.worded(ratio) if ratio else "", verdict])
+    cells = [["Work", *(NAMES.get(name, name) for name in names), "Sekisho against the best peer"]]
+    cells += [[line.figure.title, *map(line.shown, names), line.comparison] for line in found]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)

@@ -7,9 +7,7 @@ import contextvars
 import dis
 import functools
 import inspect
-import queue
 import threading
-import time
 import types
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
@@ -17,89 +15,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from sekisho import forks
+from sekisho.worker_threads import ThreadCall
 
 T = TypeVar("T")
 E = TypeVar("E")
 
-IDLE_SECONDS = 30
-PATIENCE_SECONDS = 0.0005
-
 # Whoever turns Ctrl-C into a cancellation sets this, so that the cancelled code can tell the two apart.
 ctrl_c: contextvars.ContextVar[Callable[[], bool]] = contextvars.ContextVar("ctrl_c", default=lambda: False)
-
-
-class _Threads:
-    """Daemon threads, started as they are needed.
-
-    The standard pool is small, and is joined at exit: a few hung tools would starve every run and keep the process
-    alive.
-    """
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        self._idle: queue.SimpleQueue[None] = queue.SimpleQueue()  # A token for each. A semaphore costs far more.
-
-    def submit(self, job: "_Job") -> None:
-        if not self._claim_idle_thread():
-            threading.Thread(target=self._work, name="sekisho-worker", daemon=True).start()
-        self._jobs.put(job)
-
-    def _claim_idle_thread(self) -> bool:
-        try:
-            self._idle.get_nowait()
-        except queue.Empty:
-            return False
-        return True
-
-    def _work(self) -> None:
-        while True:
-            try:
-                job = self._jobs.get(timeout=IDLE_SECONDS)
-            except queue.Empty:
-                if self._claim_idle_thread():
-                    return
-            else:
-                job.run()
-                self._idle.put(None)  # First, so that the caller's next job finds this thread instead of starting one.
-                job.report()
-                del job
-
-
-class _Job:
-    """One call of a blocking function."""
-
-    __slots__ = ("_call", "_running", "_woken", "error", "seconds", "value")
-
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self.value: Any = None
-        self.error: BaseException | None = None
-        self.seconds = 0.0
-        self._call = call
-        self._woken: asyncio.Future[None] | None = None
-        self._running = threading.Lock()
-        self._running.acquire()
-
-    def run(self) -> None:
-        began = time.perf_counter()
-        try:
-            self.value = self._call()
-        except BaseException as error:
-            self.error = error
-        self.seconds = time.perf_counter() - began
-
-    def report(self) -> None:
-        self._running.release()
-        if woken := self._woken:
-            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                woken.get_loop().call_soon_threadsafe(lambda: None if woken.done() else woken.set_result(None))
-
-    def finish(self, patience: float) -> Awaitable[None]:
-        """Block for up to `patience` seconds, and leave the rest of the wait to the event loop."""
-        if not self._running.acquire(timeout=patience):
-            self._woken = asyncio.get_running_loop().create_future()
-            if self._running.locked():  # Looked at second, so that `report` cannot come between and miss the future.
-                return self._woken
-        return asyncio.sleep(0)  # What the function scheduled on the loop runs before it is seen to return.
 
 
 class _Background:
@@ -116,8 +38,7 @@ class _Background:
             asyncio.run_coroutine_threadsafe(self.loop.shutdown_asyncgens(), self.loop).result(2)
 
 
-_threads, _background = forks.PerProcess(_Threads), forks.PerProcess(_Background)
-_slow_code: set[int] = set()  # Only a hint, so it does no harm that an id can be used again.
+_background = forks.PerProcess(_Background)
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -144,30 +65,8 @@ def _selector(loop: asyncio.AbstractEventLoop) -> Any:
 
 
 async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call a blocking function off the event loop. Cancelling stops the wait, not the function.
-
-    Most guards return in microseconds, and being woken through the loop would cost more than they do. So the loop
-    stands still for a moment, unless this function's last call outlasted that.
-    """
-    job = _Job(functools.partial(contextvars.copy_context().run, function, *args, **kwargs))
-    code = id(getattr(function, "__code__", None))
-    _threads.get().submit(job)
-    await job.finish(0 if code in _slow_code else PATIENCE_SECONDS)
-    (_slow_code.add if job.seconds > PATIENCE_SECONDS else _slow_code.discard)(code)
-    if job.error is not None:
-        raise job.error
-    return job.value  # type: ignore[no-any-return]
-
-
-def never_waits(function: Callable[..., Any]) -> bool:
-    """Whether it is an `async def` with no `await` in it, which no timer could interrupt."""
-    code = getattr(function, "__code__", None)
-    return type(code) is types.CodeType and _is_straight_coroutine(code)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_straight_coroutine(code: types.CodeType) -> bool:
-    return bool(code.co_flags & inspect.CO_COROUTINE) and dis.opmap["YIELD_VALUE"] not in code.co_code[::2]
+    """Call a blocking function off the event loop. Cancelling stops the wait, not the function."""
+    return await ThreadCall(function, args, kwargs).result()
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -184,6 +83,42 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         return await function(*args, **kwargs)
     value = await in_thread(function, *args, **kwargs)
     return await value if value is not None and inspect.isawaitable(value) else value
+
+
+class OverdueError(TimeoutError):
+    """A function was cancelled at its deadline."""
+
+
+async def invoke_by(deadline: float, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`invoke`, until the loop's clock reaches the deadline.
+
+    A timer costs more than most rules do, so one is set only for a function that has to be waited for.
+    """
+    if is_async(function):
+        if _never_waits(getattr(function, "__code__", None)):
+            return await function(*args, **kwargs)
+        return await _until(deadline, function(*args, **kwargs))
+    call = ThreadCall(function, args, kwargs)
+    value = call.outcome() if call.is_settled else await _until(deadline, call.result())
+    return await _until(deadline, value) if value is not None and inspect.isawaitable(value) else value
+
+
+@functools.lru_cache(maxsize=1024)
+def _never_waits(code: object) -> bool:
+    """Whether this is the code of an `async def` with no `await` in it."""
+    if not (isinstance(code, types.CodeType) and code.co_flags & inspect.CO_COROUTINE):
+        return False
+    return dis.opmap["YIELD_VALUE"] not in code.co_code[::2]
+
+
+async def _until(deadline: float, awaitable: Awaitable[T]) -> T:
+    timer = asyncio.timeout_at(deadline)
+    try:
+        async with timer:
+            return await awaitable
+    finally:
+        if timer.expired():  # Whatever the function made of its cancellation.
+            raise OverdueError
 
 
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -5,9 +5,8 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any, get_args
 
-import msgspec
-
 from sekisho.gate.call import GatedCall
+from sekisho.models.wire import parse_json
 from sekisho.run.labels import NO_LABELS, Labels
 from sekisho.run.ledger import Ledger
 from sekisho.text import clip
@@ -105,10 +104,7 @@ def _texts(entry: Entry) -> list[str]:
 
 def _data(result: ToolResult) -> Any:
     text = result.whole or result.text
-    try:
-        return msgspec.json.decode(text) if result.is_json or text.startswith(("{", "[")) else text
-    except (ValueError, RecursionError):
-        return text
+    return parse_json(text) if result.is_json or text.startswith(("{", "[")) else text
 
 
 def _scalars(data: Any) -> Iterator[str]:

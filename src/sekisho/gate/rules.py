@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from sekisho.concurrency import invoke, never_waits
+from sekisho.concurrency import OverdueError, invoke_by
 from sekisho.errors import ToolError
 from sekisho.gate.call import GatedCall
 from sekisho.gate.context import RuleContext
@@ -27,18 +27,14 @@ def reraise_cancellation(error: BaseException | None = None) -> None:
 
 async def consult(ctx: RuleContext, timeout: float, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """What a rule returns. Its verdicts are in `ctx.ruling`, with a denial added if it crashed or was late."""
-    ruling, clock, value, failure, timer = ctx.ruling, ctx.owner.run.loop.time, None, None, None
+    ruling, clock, value, failure = ctx.ruling, ctx.owner.run.loop.time, None, None
     deadline, said = clock() + timeout, len(ruling.verdicts)
     try:
-        if never_waits(function):
-            value = await function(*args, **kwargs)
-        else:
-            async with asyncio.timeout_at(deadline) as timer:
-                value = await invoke(function, *args, **kwargs)
+        value = await invoke_by(deadline, function, *args, **kwargs)
     except BaseException as error:
         failure = error
     reraise_cancellation(failure)
-    if (timer and timer.expired()) or clock() >= deadline:  # A rule that blocks the loop keeps a timer from firing.
+    if isinstance(failure, OverdueError) or clock() >= deadline:  # No timer can stop a rule that blocks the loop.
         ruling.say("deny", f"The check {ctx.name} took over {timeout:g} s.", ctx.name)
     elif isinstance(failure, ToolError):
         ruling.say("deny", str(failure), ctx.name)

@@ -48,7 +48,7 @@ def loads(data: bytes | str) -> Any:
 
 
 def parse_json(text: str) -> Any:
-    """The value of a model's JSON. Anything else comes back as it is, as does what nests too deeply to store."""
+    """The value of a model's or a tool's JSON. Other text comes back as it is, as does what nests too deeply."""
     try:
         level = [value := msgspec.json.decode(text)]
     except (ValueError, RecursionError):

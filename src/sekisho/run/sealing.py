@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from sekisho.models.wire import parse_json
 from sekisho.run.calls import CallState
 from sekisho.run.labels import Labels, labels_of
 from sekisho.run.ledger import Ledger
@@ -19,7 +20,6 @@ from sekisho.tools.contract import Tool
 from sekisho.tools.marks import Path
 from sekisho.transcript import Sealed, Sealing, ToolResult
 
-MAX_DEPTH = 100
 MAX_SOURCE_CHARS = 300
 
 _FAILURES = {
@@ -80,16 +80,7 @@ def _by_fields(ledger: Ledger, state: CallState, result: ToolResult, tool: Tool)
 
 def _data(result: ToolResult) -> Any:
     """The result as JSON data, which an MCP server gives as text. Text that is not that, or is too deep, stays text."""
-    text = result.whole or result.text
-    try:
-        level = [data := msgspec.json.decode(text)]
-    except (ValueError, RecursionError):
-        return text
-    for _ in range(MAX_DEPTH):
-        holders = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        if not (level := [item for items in holders for item in items]):
-            return data
-    return text
+    return parse_json(result.whole or result.text)
 
 
 def _with_references(data: Any, path: Path, parts: dict[Path, Sealed]) -> Any:
