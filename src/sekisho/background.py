@@ -17,7 +17,7 @@ from sekisho.run import lifecycle
 from sekisho.run.lifecycle import POLL_SECONDS, Lifecycle
 from sekisho.run.run import Halted, Listener, Run, log
 from sekisho.run.scope import AgentScope
-from sekisho.transcript import Delta, Entry, Printed, run_starts
+from sekisho.transcript import Delta, Entry, Printed
 
 Opener = Callable[[Listener], AbstractAsyncContextManager[AgentScope]]
 
@@ -45,7 +45,7 @@ class BackgroundRun:
         with contextlib.ExitStack() as afterwards:
             async with opener(self._hear) as scope:
                 await lifecycle.save(scope.run)
-                self.scope, self._first = scope, max(run_starts(scope.ledger.entries))
+                self.scope, self._first = scope, scope.ledger.runs[scope.run.id]
                 _under_way.get()[journal, scope.run.id] = self
                 afterwards.callback(self._leave, (journal, scope.run.id))
                 _starting.get().pop(self, None)
@@ -171,7 +171,7 @@ async def follow(runs: Lifecycle, run_id: str, after: int) -> AsyncIterator[tupl
             background.check_saved()
         has_stopped = (await runs.journal.ainfo(run_id)).status != "unfinished"
         scope = await runs.look(run_id) if has_stopped else None
-        own = scope.ledger.entries[max(run_starts(scope.ledger.entries)) :] if scope else None
+        own = scope.ledger.entries[scope.ledger.runs[run_id] :] if scope else None
         for entry in await runs.journal.tail(run_id, after) if own is None else own[after:]:
             after += 1
             yield after, entry

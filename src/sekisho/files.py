@@ -5,6 +5,7 @@ import hashlib
 import io
 import mimetypes
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -81,9 +82,15 @@ class File:
         def __getattr__(self, name: str) -> bytes:
             if name != "data" or "_source" not in self.__dict__:
                 raise AttributeError(f"A File has no attribute {name!r}.")
-            whole = io.BytesIO()  # Joining would hold the data twice.
-            whole.writelines(self.chunks())
-            return self.__dict__.setdefault("data", whole.getvalue())
+            if twin := _in_memory.get(key := (self._source, self._digests)):
+                data = twin.data
+            else:
+                whole = io.BytesIO()  # Joining would hold the data twice.
+                whole.writelines(self.chunks())
+                data = whole.getvalue()
+            data = self.__dict__.setdefault("data", data)
+            _in_memory[key] = self
+            return data
 
 
 ChunkReader = Callable[[Sequence[bytes]], Iterator[bytes]]  # From digests to their chunks, in that order.
@@ -92,6 +99,10 @@ ChunkReader = Callable[[Sequence[bytes]], Iterator[bytes]]  # From digests to th
 class Source(NamedTuple):
     size: int
     read: ChunkReader
+
+
+# Each reading of a thread makes its own `File`s. Those that stand for the same contents share them.
+_in_memory: weakref.WeakValueDictionary[tuple[Source, tuple[bytes, ...]], File] = weakref.WeakValueDictionary()
 
 
 def unread_file(name: str, size: int, digests: Sequence[bytes], read: ChunkReader) -> File:

@@ -49,7 +49,7 @@ class Offload:
         start = self._chars // 4
         return _variant(
             message,
-            self,
+            self._chars,
             lambda: (
                 f"{text[:start]}\n[{len(text):,} characters in all. Read on with "
                 f'read_result(handle="{message.call_id}", offset={start}).]\n{message.remark}'

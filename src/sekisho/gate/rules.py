@@ -9,6 +9,7 @@ from sekisho.errors import ToolError
 from sekisho.gate.call import GatedCall
 from sekisho.gate.context import RuleContext
 from sekisho.gate.ruling import Ruling
+from sekisho.journal.edits import sharing
 from sekisho.run import state
 from sekisho.run.labels import Labels
 from sekisho.run.run import Interrupt, Run, log
@@ -103,7 +104,7 @@ async def _vetted(caller: Caller, draft: state.Draft, change: StateChange, rulin
 
 def record_changes(run: Run, changes: Iterable[StateChange]) -> None:
     for change in changes:
-        run.add(change, change.parent)
+        run.add(sharing(change, run.ledger.conversations[change.parent].state), change.parent)
 
 
 def record_labels(run: Run, parent: str, labels: Labels) -> None:

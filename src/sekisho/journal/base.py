@@ -11,6 +11,7 @@ from contextlib import AbstractAsyncContextManager
 from sekisho.concurrency import block_on, in_thread
 from sekisho.errors import BusyError, JournalError
 from sekisho.journal import codec
+from sekisho.journal.cache import KnownThread
 from sekisho.journal.info import RunFilter, RunInfo, RunSpan, RunStatus, spans_after, total_usage
 from sekisho.journal.questions import OpenQuestion, QuestionFilter
 from sekisho.transcript import Entry, Usage
@@ -22,10 +23,19 @@ DELETED_AT_ONCE = 100  # Threads that share a commit. Each takes a lock, and Pos
 
 
 class Writer(ABC):
-    """Exclusive access to append to one thread. `entries` is what the thread held when it was locked."""
+    """Exclusive access to append to one thread."""
 
-    entries: Sequence[Entry]
+    known: KnownThread
     waits = True  # False where `append` never suspends, and so needs no shield from cancellation.
+    keeps_checkpoints = False
+
+    @property
+    def entries(self) -> Sequence[Entry]:
+        """What the thread held when it was locked."""
+        return self.known.entries
+
+    async def save_checkpoint(self, data: bytes) -> None:  # noqa: B027
+        """Store something that was derived from `entries`, for other processes. It does not matter if this fails."""
 
     @abstractmethod
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
@@ -198,8 +208,11 @@ class Journal(ABC):
         span = await self._locate(run_id, None)
         return await self._read(span.info.thread, span.start + seen, span.stop)
 
-    def release(self, thread: str) -> None:  # noqa: B027
-        """Tell the journal that this thread is unnamed and its run is over, so that it may be dropped to save room."""
+    def release(self, thread: str, *, waits: bool, is_named: bool | None = None) -> None:  # noqa: B027
+        """Say that a run has stopped. A thread that nobody named, and in which no call `waits`, may be dropped.
+
+        Only the start of a run can tell whether its thread `is_named`.
+        """
 
     def __repr__(self) -> str:
         return f"<Journal in {self._name}>"

@@ -3,6 +3,8 @@
 In a stored entry, the `data` of any but a small file is a reference: a mark, the size, and the digest of each chunk.
 """
 
+import base64
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -17,6 +19,16 @@ MAX_INLINE_BYTES = 4096
 _MARK = b"\0sekisho-chunks\0"
 _DIGESTS_START, _DIGEST_BYTES = len(_MARK) + 8, 32
 _FIELDS_WITH_FILES = ("files", "workspace", "add", "message")
+
+REFERENCE = b'"data":"' + base64.b64encode(_MARK[:15])  # How one begins in JSON.
+
+
+def has_files(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(isinstance(item, File) or has_files(item) for item in value if type(item) is not int)
+    return any(
+        has_files(getattr(value, field)) for field in _fields_with_files(getattr(value, "__struct_fields__", ()))
+    )
 
 
 def detach(entry: R) -> tuple[R, list[File]]:
@@ -68,7 +80,12 @@ def _with_each_file(value: Any, change: Callable[[File], File]) -> Any:
     if isinstance(value, tuple | list):
         items = [_with_each_file(item, change) if isinstance(item, File | Record) else item for item in value]
         return value if all(new is old for new, old in zip(items, value, strict=True)) else tuple(items)
-    for field in _FIELDS_WITH_FILES if isinstance(value, Record) else ():
-        if (old := getattr(value, field, None)) and (new := _with_each_file(old, change)) is not old:
+    for field in _fields_with_files(getattr(value, "__struct_fields__", ())):
+        if (old := getattr(value, field)) and (new := _with_each_file(old, change)) is not old:
             value = value.replace(**{field: new})
     return value
+
+
+@functools.cache
+def _fields_with_files(fields: tuple[str, ...]) -> list[str]:
+    return [field for field in fields if field in _FIELDS_WITH_FILES]

@@ -27,7 +27,8 @@ class DatabaseThread:
     """Runs jobs in order. Writes that arrive together share one commit, and so one wait for the disk.
 
     A holder is a writer that has locked one of the journal's threads. The background thread and its connection last
-    only while there are jobs or holders. Other threads may call `run`, `write` and `query`; the rest is for jobs.
+    only while there are jobs or holders. Other threads may call `run`, `write`, `read` and `query`. The rest is for
+    jobs.
     """
 
     def __init__(self, store: Store) -> None:
@@ -49,6 +50,9 @@ class DatabaseThread:
     async def write(self, work: Callable[[], None]) -> None:
         """Run a holder's job in a transaction. The job may be rolled back and run again."""
         await asyncio.wrap_future(self._submit(work, writes=True))
+
+    async def read(self, query: Callable[[], T], if_absent: T) -> T:
+        return await asyncio.wrap_future(self.query(query, if_absent))
 
     def query(self, query: Callable[[], T], if_absent: T) -> Future[T]:
         """Start a job that reads one snapshot, and creates no journal where there is none."""

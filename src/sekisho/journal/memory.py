@@ -2,11 +2,12 @@
 
 import copy
 import threading
-from collections import deque
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from sekisho.journal.base import Cut, Journal, Writer, busy, run_exists
+from sekisho.journal.cache import KnownThread, ThreadCache
 from sekisho.journal.info import RunFilter, RunInfo, RunSpan, spans_after
 from sekisho.journal.questions import OpenQuestion, QuestionFilter, ThreadQuestions
 from sekisho.transcript import Entry, begins_run
@@ -28,7 +29,9 @@ class MemoryJournal(Journal):
         self._threads: dict[str, str] = {}
         self._asking: dict[str, ThreadQuestions] = {}  # Only the threads that have a question open.
         self._held: set[str] = set()
-        self._released: deque[tuple[str, int]] = deque()
+        self._unnamed: set[str] = set()
+        self._released: OrderedDict[str, int] = OrderedDict()  # With the length that each had then.
+        self._cache = ThreadCache()
         self._lock = threading.Lock()
 
     @asynccontextmanager
@@ -37,19 +40,27 @@ class MemoryJournal(Journal):
             if thread in self._held:
                 raise busy(thread)
             self._held.add(thread)
+            known = self._cache.take(thread)
         try:
-            yield _Writer(self, thread)
+            known.extend(self._entries.get(thread, [])[len(known.entries) :])
+            yield _Writer(self, thread, known)
         finally:
-            self._held.discard(thread)
+            with self._lock:
+                self._cache.put(known)
+                self._held.discard(thread)
 
     async def thread_of(self, run_id: str) -> str | None:
         return self._threads.get(run_id)
 
-    def release(self, thread: str) -> None:
+    def release(self, thread: str, *, waits: bool, is_named: bool | None = None) -> None:
         with self._lock:
-            self._released.append((thread, len(self._entries.get(thread, ()))))
+            if is_named is not None:
+                (self._unnamed.discard if is_named else self._unnamed.add)(thread)
+            self._released.pop(thread, None)
+            if thread in self._unnamed and not waits:
+                self._released[thread] = len(self._entries.get(thread, ()))
             if len(self._released) > KEPT_UNNAMED_RUNS:
-                oldest, length = self._released.popleft()
+                oldest, length = self._released.popitem(last=False)
                 continued = oldest in self._held or len(self._entries.get(oldest, ())) != length
                 if not continued:
                     self._cut(oldest, 0)
@@ -72,8 +83,11 @@ class MemoryJournal(Journal):
         return tuple(self._entries.get(thread, [])[start:stop])
 
     async def _delete(self, thread: str, cut: Cut | None) -> None:
-        async with self.writer(thread):
-            self._cut(thread, cut(reversed(self._spans(thread))) if cut else 0)
+        async with self.writer(thread) as writer:
+            position = cut(reversed(self._spans(thread))) if cut else 0
+            writer.known.entries = ()  # So that it is not put back.
+            with self._lock:
+                self._cut(thread, position)
 
     def _spans(self, thread: str) -> list[RunSpan]:
         return spans_after(None, thread, tuple(self._entries.get(thread, ())))
@@ -85,6 +99,8 @@ class MemoryJournal(Journal):
         del entries[position:]
         if not entries:
             self._entries.pop(thread, None)
+            self._unnamed.discard(thread)
+        self._cache.forget(thread)
         self._index(ThreadQuestions(thread).after(entries))
 
     def _index(self, questions: ThreadQuestions) -> None:
@@ -97,10 +113,8 @@ class MemoryJournal(Journal):
 class _Writer(Writer):
     waits = False
 
-    def __init__(self, journal: MemoryJournal, thread: str) -> None:
-        self._journal, self._thread = journal, thread
-        self.entries = tuple(journal._entries.get(thread, ()))
-        self._questions = ThreadQuestions(thread).after(self.entries)
+    def __init__(self, journal: MemoryJournal, thread: str, known: KnownThread) -> None:
+        self._journal, self._thread, self.known, self._questions = journal, thread, known, known.questions
 
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
         journal, begun = self._journal, dict[str, str]()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import typing
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from sekisho.errors import JournalError
-from sekisho.journal import codec, schema
+from sekisho.journal import codec, edits, schema
 from sekisho.journal.info import RunInfo, RunSpan, RunStatus, spans_after
-from sekisho.transcript import Entry
+from sekisho.transcript import AnyEntry, Entry
 
 if TYPE_CHECKING:
     from sekisho.journal.store import Store
@@ -30,7 +31,14 @@ class _RunRow(NamedTuple):
     info: Any
 
 
+class _Digest(msgspec.Struct):
+    """What the `info` column holds beside a `RunInfo`."""
+
+    digest: int
+
+
 RUN_COLUMNS = ", ".join(f"sekisho_runs.{column}" for column in _RunRow._fields)
+_LATEST = "WHERE thread = ? ORDER BY start DESC LIMIT 1"
 
 
 def read_summaries(store: Store, clauses: str, *values: Any) -> Iterator[RunInfo]:
@@ -46,27 +54,86 @@ def find_run(store: Store, run_id: str) -> RunSpan | None:
 
 
 def latest_run(store: Store, thread: str) -> RunSpan | None:
-    return next(read_spans(store, "WHERE thread = ? ORDER BY start DESC LIMIT 1", thread), None)
+    return next(read_spans(store, _LATEST, thread), None)
 
 
-def read_entries(store: Store, thread: str, start: int, stop: int) -> tuple[Entry, ...]:
+def latest_run_and_digest(store: Store, thread: str) -> tuple[RunSpan | None, int | None]:
+    """The digest is that of all the thread's entries. A run that format 1 wrote to last has none."""
+    for row in _run_rows(store, _LATEST, (thread,)):
+        span = RunSpan(summary(store, row), *_positions(store, row))
+        with contextlib.suppress(ValueError, RecursionError):
+            return span, msgspec.json.decode(_as_bytes(row.info), type=_Digest).digest
+        return span, None
+    return None, 0
+
+
+def info_column(info: RunInfo, digest: int | None) -> str:
+    data = msgspec.json.encode(info)
+    return (data if digest is None else b'{"digest":%d,%b' % (digest, data[1:])).decode()
+
+
+def read_entries(store: Store, thread: str, start: int, stop: int) -> list[Entry]:
+    entries = checked_entries(store, thread, start, stop)
+    expand_edits(store, thread, entries, start)
+    return entries
+
+
+def checked_entries(store: Store, thread: str, start: int, stop: int) -> list[Entry]:
+    """Each is checked against its own checksum. Edits are left as they are stored."""
     query = """SELECT position, checksum, entry FROM sekisho_entries
         WHERE thread = ? AND position >= ? AND position < ? ORDER BY position"""
     entries: list[Entry] = []
-    for position, checksum, stored in store.execute(query, [thread, start, stop]).fetchall():
+    for position, checksum, stored in store.execute(query, [thread, start, stop]).fetchall() if start < stop else ():
         if position != start + len(entries) or (entry := intact_entry(checksum, stored)) is None:
             break
         entries.append(entry)
     if start + len(entries) < stop:
         raise store.corrupt(f"entry {start + len(entries)} of thread {thread} is damaged or missing")
-    return tuple(entries)
+    return entries
 
 
 def intact_entry(checksum: Any, stored: Any) -> Entry | None:
     if written_in := schema.verified_format(data := _as_bytes(stored), checksum):
         with contextlib.suppress(ValueError):
-            return codec.decode(data, written_in)
+            return _decoder().decode(data) if data.startswith(edits.OPENING) else codec.decode(data, written_in)
     return None
+
+
+def stored_entries(store: Store, thread: str, start: int, stop: int) -> list[bytes]:
+    """Unchecked, and quick to get. A digest can vouch for them all at once."""
+    query = "SELECT entry FROM sekisho_entries WHERE thread = ? AND position >= ? AND position < ? ORDER BY position"
+    found = store.execute(query, [thread, start, stop]).fetchall()
+    return [data if type(data) is bytes else _as_bytes(data) for (data,) in found]
+
+
+def decode_all(stored: Sequence[bytes]) -> list[Entry]:
+    return list(map(_decoder().decode, stored))
+
+
+def expand_edits(store: Store, thread: str, entries: list[Entry], start: int, earlier: Sequence[Entry] = ()) -> int:
+    """Replace each edit by the entry that it stands for, and give the bytes of memory that this took.
+
+    `earlier` has the entries before `start`, if the caller has them.
+    """
+
+    def entry_at(position: int) -> Entry:
+        nonlocal earlier
+        if position >= start:
+            return entries[position - start]
+        earlier = earlier or read_entries(store, thread, 0, start)
+        return earlier[position]
+
+    size = 0
+    for number, entry in enumerate(entries):
+        if type(entry) is edits.StateEdit:
+            entries[number] = expanded = edits.expand(entry, entry_at)
+            size += edits.size_of(entry, expanded)
+    return size
+
+
+@functools.cache
+def _decoder() -> msgspec.json.Decoder[Entry]:
+    return msgspec.json.Decoder(AnyEntry | edits.StateEdit)
 
 
 def _run_rows(store: Store, clauses: str, values: tuple[Any, ...]) -> list[_RunRow]:

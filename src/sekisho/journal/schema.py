@@ -28,6 +28,8 @@ MIGRATIONS: dict[int, tuple[str, ...]] = {
         """CREATE TABLE sekisho_chunks (
         thread TEXT NOT NULL, digest BYTEA NOT NULL, position BIGINT NOT NULL, data BYTEA NOT NULL,
         PRIMARY KEY (thread, digest))""",
+        """CREATE TABLE sekisho_checkpoints (
+        thread TEXT PRIMARY KEY, position BIGINT NOT NULL, checksum BIGINT NOT NULL, data BYTEA NOT NULL)""",
     ),
 }
 

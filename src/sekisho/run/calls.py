@@ -20,7 +20,7 @@ uncertain, confirmed, ended.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from sekisho.transcript import Call, Called, Decision, Origin, ToolResult, Verdict, Withdrawn
@@ -119,6 +119,11 @@ class CallState:
     @property
     def was_edited(self) -> bool:
         return any(question.decision and question.decision.args for question in self.questions)
+
+    def copy(self) -> "CallState":
+        """Of a call that waits, and so has no steps inside it. A question that is closed never changes again."""
+        questions = tuple(replace(each) if each.is_open else each for each in self.questions)
+        return replace(self, questions=questions, children=[])
 
     def descendants(self) -> Iterator["CallState"]:
         """Innermost first."""

@@ -1,7 +1,7 @@
 """One agent's side of a transcript: the messages that it has exchanged, and where its turn stands."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 import msgspec
@@ -84,6 +84,11 @@ class Conversation:
     def task(self) -> Message:
         """The turn's prompt, as models see it."""
         return self.messages[self.turn_start]
+
+    def copy(self) -> "Conversation":
+        parts = (getattr(self, each.name) for each in fields(self))
+        copies: list[Any] = [part.copy() if isinstance(part, list | dict) else part for part in parts]
+        return Conversation(*copies)
 
     def begin_turn(self, started: Started, seconds: float) -> None:
         if not self.accepted:  # A prompt that was refused must not reach the model as history.

@@ -8,12 +8,13 @@ import dataclasses
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 from sekisho import transcript as t
 from sekisho.models.base import Request
 from sekisho.run import sizes
 from sekisho.run.account import charge
-from sekisho.run.calls import CallState, CallTree, Question, WaitingCall
+from sekisho.run.calls import ASIDE, CallState, CallTree, Question, WaitingCall
 from sekisho.run.conversation import Conversation, with_remark
 from sekisho.run.labels import LabelLedger
 
@@ -23,9 +24,19 @@ def _handler(kind: type) -> Callable[["Ledger", t.Entry], None]:
     return getattr(Ledger, f"_on_{kind.__name__.lower()}")  # type: ignore[no-any-return]
 
 
+def _fill(new: object, parts: dict[str, Any]) -> None:
+    """Each container stays the object's own, and keeps its class."""
+    for name, part in parts.items():
+        if isinstance(own := getattr(new, name), dict | set):
+            own.update(part)
+        else:
+            setattr(new, name, list(part) if isinstance(part, list) else part)
+
+
 class Ledger:
     def __init__(self, entries: Iterable[t.Entry] = ()) -> None:
         self.entries: list[t.Entry] = []
+        self.runs: dict[str, int] = {}  # By id, the position at which each begins.
         self.conversations: defaultdict[str, Conversation] = defaultdict(Conversation)
         self.calls = CallTree()
         self.labels = LabelLedger(self.calls)
@@ -38,11 +49,44 @@ class Ledger:
         self.changes = 0  # Goes up whenever a rule might now answer differently.
         self._completed: dict[str, t.Call] = {}
         self._unresolved: list[t.Call] = []  # Writes that ended uncertain, and of which nothing has been said since.
-        self._messages: dict[int, t.Message] = {}
-        self._positions: dict[int, int] = {}
+        self._shown: dict[int, t.Message] = {}  # By position, the messages that differ from their entries.
+        self._positions: dict[int, int] = {}  # By a message's `id`.
         self._begin_run()
-        for entry in entries:
-            self.add(entry)
+        self.extend(entries)
+
+    def parts(self) -> dict[str, Any]:
+        """All that has been folded from the entries, for `from_parts`."""
+        parts = {name: part for name, part in vars(self).items() if name not in ("entries", "_positions")}
+        return parts | {"labels": {name: part for name, part in vars(self.labels).items() if part is not self.calls}}
+
+    @classmethod
+    def from_parts(cls, entries: Iterable[t.Entry], parts: dict[str, Any]) -> Self:
+        ledger = cls()._filled_with(entries, parts)
+        ledger._positions = {
+            id(each): position for position, each in enumerate(ledger.entries) if type(each) in _MESSAGES
+        }
+        ledger._positions.update((id(message), position) for position, message in ledger._shown.items())
+        return ledger
+
+    def copy(self) -> Self:
+        """A ledger to which the next run can be added, and which shares all that no later entry can change.
+
+        That is so of calls that have ended, and of the sub-agents inside them. No call may be open.
+        """
+        twin = type(self)()._filled_with(self.entries, self.parts())
+        twin._positions = self._positions.copy()
+        lasting = [parent for parent in self.conversations if not parent or parent.startswith(ASIDE)]
+        twin.conversations.update((parent, self.conversations[parent].copy()) for parent in lasting)
+        for call_id, waiting in self.waiting.items():
+            twin.waiting[call_id] = waiting._replace(state=(state := waiting.state.copy()))
+            twin.questions.update((question.id, question) for question in state.open_questions)
+        return twin
+
+    def _filled_with(self, entries: Iterable[t.Entry], parts: dict[str, Any]) -> Self:
+        self.entries.extend(entries)
+        _fill(self.labels, parts.pop("labels"))
+        _fill(self, parts)
+        return self
 
     def _begin_run(self) -> None:
         self.open: dict[str, CallState] = {}
@@ -56,10 +100,15 @@ class Ledger:
     def add(self, entry: t.Entry) -> None:
         if t.begins_run(entry):
             self._begin_run()
+            self.runs[entry.run_id] = len(self.entries)
         elif self.entries and type(entry) is not t.Resumed:
             self.seconds += max(entry.time - self.entries[-1].time, 0.0)
         self.entries.append(entry)
         _handler(type(entry))(self, entry)
+
+    def extend(self, entries: Iterable[t.Entry]) -> None:
+        for entry in entries:
+            self.add(entry)
 
     def open_within(self, parent: str) -> list[CallState]:
         """The calls with no result yet, at any depth under a parent."""
@@ -94,7 +143,7 @@ class Ledger:
     def position(self, message: t.Message) -> int | None:
         """Where this very message stands in the transcript, if it does."""
         position = self._positions.get(id(message))
-        return position if position is not None and self._messages[position] is message else None
+        return position if position is not None and self._message_at(position) is message else None
 
     def request(self, parent: str) -> Request:
         """The latest request under a parent, exactly as it was sent."""
@@ -109,9 +158,14 @@ class Ledger:
     def _latest(self) -> int:
         return len(self.entries) - 1
 
+    def _message_at(self, position: int) -> t.Message:
+        return self._shown.get(position) or self.entries[position]  # type: ignore[return-value]
+
     def _keep(self, message: t.Message, position: int | None = None) -> Conversation:
         position = self._latest if position is None else position
-        self._messages[position], self._positions[id(message)] = message, position
+        self._positions[id(message)] = position
+        if message is not self.entries[position]:
+            self._shown[position] = message
         return self.conversations[message.parent]
 
     def _track(self, call: t.Call, parent: str, *, from_model: bool = False) -> CallState:
@@ -157,7 +211,7 @@ class Ledger:
         side.setbacks += not was_our_limit
 
     def _on_revised(self, entry: t.Revised) -> None:
-        old = self._messages[entry.position]
+        old = self._message_at(entry.position)
         new = old.replace(text=entry.text)
         if isinstance(new, t.User) and not entry.filtered:
             new = with_remark(new)
@@ -191,7 +245,7 @@ class Ledger:
 
     def _on_requested(self, entry: t.Requested) -> None:
         side = self.conversations[entry.parent]
-        side.send(entry.keep, [self._messages[each] if isinstance(each, int) else each for each in entry.add])
+        side.send(entry.keep, [self._message_at(each) if isinstance(each, int) else each for each in entry.add])
         if entry.instructions is not None:
             side.instructions = entry.instructions
         if entry.tools is not None:
@@ -317,4 +371,5 @@ class Ledger:
         state.questions = ()
 
 
+_MESSAGES = frozenset({t.User, t.Feedback, t.Reply, t.ToolResult})
 _MAY_HAVE_HAPPENED = ("interrupted", "uncertain", "confirmed")

@@ -16,8 +16,10 @@ import msgspec
 from sekisho.answers import Answers
 from sekisho.errors import DefinitionError, JournalError, SekishoError
 from sekisho.journal.base import Journal, Writer, busy
+from sekisho.journal.cache import KnownThread
+from sekisho.journal.questions import ThreadQuestions
 from sekisho.result import Result
-from sekisho.run import format1, questions
+from sekisho.run import folds, format1, questions
 from sekisho.run import state as states
 from sekisho.run.account import Account
 from sekisho.run.answer import answer_of
@@ -72,13 +74,16 @@ class Lifecycle:
         run_id = new.run_id or new_id(12)
         thread = known or new.thread or run_id
         async with self.journal.writer(thread) as writer:
-            if entries_through(writer.entries, run_id):
-                scope = self._reopen(run_id, thread, writer, new.output, new.deps, listener)
+            ledger = await folds.ledger_of(writer)
+            if run_id in ledger.runs:
+                ledger = folds.through(ledger, run_id)
+                run = Run(run_id, thread, writer, ledger, self.config.observers, listener, new.deps)
+                scope = self._scope(run, new.output)
                 new.check_is(thread, scope.ledger)
                 if not (queued or is_over(scope)):
                     resume(scope)
             else:
-                run = Run(run_id, thread, writer, Ledger(writer.entries), self.config.observers, listener, new.deps)
+                run = Run(run_id, thread, writer, ledger, self.config.observers, listener, new.deps)
                 if queued and writer.entries and not run.ledger.conversations[""].finished:
                     raise busy(thread)
                 scope = AgentScope(run, self.config, output, state_type=state_type, account=account)
@@ -87,8 +92,8 @@ class Lifecycle:
                 yield scope
                 await save(scope.run)
             finally:
-                if not (new.thread or new.run_id or scope.ledger.open or scope.ledger.waiting):
-                    self.journal.release(thread)
+                scope.close()
+                self.journal.release(thread, waits=_has_calls_left(ledger), is_named=bool(new.thread or new.run_id))
 
     @contextlib.asynccontextmanager
     async def hold(
@@ -109,8 +114,15 @@ class Lifecycle:
         async with self.journal.writer(thread) as writer:
             if answers and isinstance(answers, Mapping):
                 run_id = run_to_answer_in(writer.entries, answers) or run_id
-            yield (scope := self._reopen(run_id, thread, writer, output, deps, listener))
-            await save(scope.run)
+            latest = await folds.ledger_of(writer)
+            run = Run(run_id, thread, writer, folds.through(latest, run_id), self.config.observers, listener, deps)
+            scope = self._scope(run, output)
+            try:
+                yield scope
+                await save(run)
+            finally:
+                scope.close()
+                self.journal.release(thread, waits=_has_calls_left(latest))
 
     @contextlib.asynccontextmanager
     async def resume(
@@ -177,12 +189,6 @@ class Lifecycle:
             self._state_types[state_type.__qualname__] = state_type
         return output, state_type
 
-    def _reopen(
-        self, run_id: str, thread: str, writer: Writer, output: Any, deps: Any, listener: Listener | None
-    ) -> AgentScope:
-        ledger = Ledger(entries_through(writer.entries, run_id))
-        return self._scope(Run(run_id, thread, writer, ledger, self.config.observers, listener, deps), output)
-
     def _scope(self, run: Run, output: Any) -> AgentScope:
         side = run.ledger.conversations[""]
         if not (side.started and side.prompt):
@@ -192,10 +198,15 @@ class Lifecycle:
 
 
 class ReadOnly(Writer):
-    entries = ()
+    def __init__(self) -> None:
+        self.known = KnownThread(ThreadQuestions(""))
 
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
         raise JournalError(f"Run {run_id} was opened only to be read.")
+
+
+def _has_calls_left(ledger: Ledger) -> bool:
+    return bool(ledger.open or ledger.waiting)
 
 
 async def _begin_run(scope: AgentScope, writer: Writer, new: NewRun) -> None:
@@ -323,13 +334,6 @@ def result_of(scope: AgentScope) -> Result[Any]:
     state, entries = states.load(scope.conversation.state, scope.first_state_type), tuple(run.ledger.entries)
     usage = run.ledger.usage[""]
     return Result(finished.status, finished.reason, run.id, run.thread, usage, state, entries, pending, answer)
-
-
-def entries_through(entries: Sequence[Entry], run_id: str) -> Sequence[Entry]:
-    """A thread up to the end of one of its runs; nothing if it has no such run."""
-    starts = run_starts(entries)
-    spans = itertools.pairwise([*starts, len(entries)])
-    return next((entries[:end] for start, end in spans if starts[start].run_id == run_id), ())
 
 
 async def save(run: Run) -> None:

@@ -88,6 +88,10 @@ class AgentScope:
                     hooks[name] += (Hook(f"{type(harness).__name__}.{name}", function, timeout, self, binds_subagents),)
         return hooks
 
+    def close(self) -> None:
+        """Drop what refers back to this scope, so that the thread's files are freed now and not by the collector."""
+        del self.as_caller, self.hooks
+
     def add(self, entry: E) -> E:
         return self.run.add(entry, self.id)
 

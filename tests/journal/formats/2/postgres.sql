@@ -15,4 +15,6 @@ CREATE INDEX sekisho_questions_by_role ON sekisho_questions (role, asked, thread
 CREATE TABLE sekisho_chunks (
         thread TEXT NOT NULL, digest BYTEA NOT NULL, position BIGINT NOT NULL, data BYTEA NOT NULL,
         PRIMARY KEY (thread, digest));
+CREATE TABLE sekisho_checkpoints (
+        thread TEXT PRIMARY KEY, position BIGINT NOT NULL, checksum BIGINT NOT NULL, data BYTEA NOT NULL);
 CREATE TABLE sekisho_format AS SELECT 2 AS version;
