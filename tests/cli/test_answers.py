@@ -44,6 +44,14 @@ def answers(sekisho):
     return [(each["outcome"], each["answer"]) for made in calls for each in made["questions"]]
 
 
+def test_the_remedy_for_a_run_that_a_program_made_asks_for_its_agent(sekisho, server):
+    server.says([call("pay", to="Ann", amount=500)], "Settled.")
+    runpy.run_path(str(BANK))["agent"].replace(journal="own.db").run("Pay.")
+    approve, _ = remedies(sekisho("show", "last", "--journal", "own.db").out)
+    approve[approve.index("FILE.py:NAME")] = f"{BANK}:agent"
+    assert (sekisho(*approve).code, ledger()) == (0, "Ann 500\n")
+
+
 def test_a_printed_remedy_that_is_repeated_does_not_answer_the_next_question(sekisho, pause, monkeypatch):
     monkeypatch.setenv("BANK_RATE", "150")
     (first,) = pause(call("pay", to="Ann", amount=5), agent="rated")

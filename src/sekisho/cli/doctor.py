@@ -87,7 +87,9 @@ def _model(name: str) -> Guard:
         return Guard("model", False, name, explain(error))
     if isinstance(model, Local):
         if not importlib.util.find_spec("mistralrs"):
-            return Guard("model", False, f"{name} has no engine", f"{_install('local')} Or set SEKISHO_MODEL.")
+            return Guard(
+                "model", False, f"{name} has no engine", f"Set SEKISHO_MODEL, or install it. {_install('local')}"
+            )
         return Guard("model", True, f"{model.name}, {'ready' if model.context_window else 'fetched at its first use'}")
     if variables := provider_keys.missing_for(name):
         return Guard("model", False, f"{name}, with no key", f"Set {' or '.join(variables)}.")

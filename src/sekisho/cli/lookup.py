@@ -94,6 +94,11 @@ class RecordedRun:
         return [each for each in self.questions.open if each.position < len(self.transcript)]
 
     @property
+    def lacks_agent(self) -> bool:
+        """A program made the run, and no --agent says where its agent is."""
+        return not (self._given.agent or AgentSpec.load(self.run_id) or self.info.agent == interpreter.NAME)
+
+    @property
     def agent(self) -> Agent:
         journal = self.journal
         return self._built.replace(journal=journal)
@@ -112,7 +117,7 @@ class RecordedRun:
         given, kept = self._given, AgentSpec.load(self.run_id)
         if given.agent:
             return given.replace(compact=kept.compact, budget=kept.budget | given.budget) if kept else given
-        if not kept and self.info.agent != interpreter.NAME:
+        if self.lacks_agent:
             raise UsageError(f"Run {self.run_id} was not made by this command line. Name its agent with --agent.")
         if not kept:
             return given

@@ -106,5 +106,6 @@ def _show_ending(run: RecordedRun, screen: Screen, args: argparse.Namespace) -> 
         screen.line((one_line(ending.reason), "red"))
     for question in run.pending:
         reviewer_for(AgentSpec.load(run.run_id), screen).show(question)
-        show_remedies(run.run_id, question, screen, args)
+        to_fill_in = {"agent": "FILE.py:NAME"} if run.lacks_agent else {}
+        show_remedies(run.run_id, question, screen, argparse.Namespace(**vars(args) | to_fill_in))
     screen.line((f"{info.status} · {spend(info.usage)} · {info.updated - info.started:,.1f} s", "dim"))
