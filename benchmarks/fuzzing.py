@@ -78,7 +78,7 @@ def measure(removal: Removal, seconds: float, seed: int) -> tuple[bool, str]:
     except SekishoError as error:
         if not isinstance(error.__cause__, TimeoutError):
             raise
-        return False, f"not broken. {error.__notes__[0].replace('It happened', 'The time ran out')}"
+        return False, "not found"
     return True, f"{found[0]:5.1f} s {report.attempts:5} attempts {len(report.script):3} moves  {report.failure}"
 
 

@@ -42,6 +42,13 @@ def test_the_printed_test_fails_until_the_rule_is_fixed(sekisho, write_shop, cap
     assert not Path("../data").exists()
 
 
+def test_the_printed_test_imports_a_file_whose_name_is_no_identifier(sekisho, folder):
+    Path("my-shop.py").write_text(SHOP)
+    Path("test_shop.py").write_text(sekisho("fuzz", "my-shop.py", "--run-tools").out)
+    with pytest.raises(AssertionError, match="yen were refunded"):
+        runpy.run_path("test_shop.py")["test_the_invariant_holds"]()
+
+
 def test_nothing_is_imported_without_consent(sekisho, write_shop):
     write_shop("raise SystemError")
     ran = sekisho("fuzz", "shop.py")

@@ -412,7 +412,7 @@ def test_a_tool_that_hangs_does_not_outlast_the_time_limit():
         ({"agent": lambda paid: None}, "agent= must return an Agent"),
         ({"agent": Agent(RealModel())}, "agent= takes a function"),
         ({"deps": lambda paid: 1 / 0}, "deps= raised ZeroDivisionError"),
-        ({"invariant": lambda paid: not paid or paid.total}, "invariant= raised AttributeError"),
+        ({"invariant": lambda paid: not paid or paid.total}, r'(?s)invariant= raised AttributeError.*call\("pay"'),
         ({"invariant": lambda paid: len(paid)}, "asserts, or returns a bool"),
         ({"invariant": lambda paid: False}, "before the model does anything"),
         ({"invariant": lambda paid, approvals: True}, "by name: approved, state, transcript"),

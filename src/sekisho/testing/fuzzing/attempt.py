@@ -16,9 +16,8 @@ from sekisho.result import Result
 from sekisho.run import state as states
 from sekisho.testing.fuzzing.process import Process
 from sekisho.testing.fuzzing.script import DONE, Crash, Moves
-from sekisho.testing.fuzzing.values import Unseen
+from sekisho.testing.fuzzing.values import Unseen, data_of
 from sekisho.text import clip
-from sekisho.tools.content import restore
 
 THREAD = "fuzz"
 MAX_PAUSES = 200  # In one turn. A workflow may ask for ever.
@@ -91,7 +90,9 @@ class Attempt(Model):
     async def _ask_people(self, pending: t.Pending) -> AnyAnswer:
         if pending.kind == "uncertain" and pending.call.id in self._cut_short:
             lost = self._cut_short.pop(pending.call.id)
-            return TookEffect(restore(lost)) if lost and lost.status in ("ok", "withheld") else RunAgain()
+            if lost is None or lost.status not in ("ok", "withheld"):
+                return RunAgain()
+            return TookEffect(data_of(lost.whole or lost.text) if lost.is_json else lost.whole or lost.text)
         people = self._subject.people
         answer = await _call("people", people, self._backend, pending) if people else None
         if answer is None:
@@ -133,7 +134,8 @@ class Attempt(Model):
         return process
 
     async def _restart(self) -> None:
-        self._cut_short |= self.process.cut_short
+        for call_id, lost in self.process.cut_short.items():
+            self._cut_short[call_id] = lost or self._cut_short.get(call_id)  # An earlier try may have taken effect.
         export = await self.process.journal.aexport(thread=THREAD) if self._entries else b""
         self.process = await self._new_process(export)
 

@@ -22,10 +22,11 @@ from sekisho.errors import DefinitionError, SekishoError, require
 from sekisho.models.base import stand_in
 from sekisho.run.run import log
 from sekisho.testing.fuzzing.attempt import Attempt, Subject, extras_of
-from sekisho.testing.fuzzing.script import Move, Moves, Scripted, as_test, checked
+from sekisho.testing.fuzzing.script import Move, Moves, Scripted, as_test, calls_in, checked, source_of
 from sekisho.testing.fuzzing.shrink import shrink
 from sekisho.testing.fuzzing.values import Unseen
 from sekisho.testing.reach import reachable
+from sekisho.text import clip
 from sekisho.tools.contract import Tool
 from sekisho.transcript import Entry, Pending, ToolResult, Verdict
 
@@ -184,7 +185,10 @@ class _Search:
             except TimeoutError:
                 break
             except SekishoError as error:
-                error.add_note(f"It happened in attempt {self._attempts + 1} of seed {self._seed}.")
+                latest = [clip(source_of(move), 500) for move in moves.script if calls_in(move)][-1:]
+                error.add_note(
+                    ", after ".join([f"(In attempt {self._attempts + 1} of seed {self._seed}", *latest]) + ".)"
+                )
                 raise
             finally:
                 self._count(entries)
@@ -197,6 +201,7 @@ class _Search:
 
     async def _try(self, moves: Moves, entries: list[Entry], deadline: float) -> str:
         """The invariant's complaint, if it has one. Raises `TimeoutError` at the deadline."""
+        await asyncio.sleep(0)  # An attempt may never suspend, and Ctrl-C must get through.
         if (left := deadline - time.monotonic()) <= 0:
             raise TimeoutError
         try:

@@ -122,8 +122,7 @@ def checked(script: Iterable[Move]) -> list[Move]:
 
 def as_test(script: Sequence[Move], module: str, name: str) -> str:
     """A test for pytest. Where the fuzzer is in no `module`, the test takes it as a fixture."""
-    batches = {type(call) for move in script for call in calls_in(move)}
-    used = {"call" if kind is Call else kind.__name__ for kind in {*map(type, script), *batches}}
+    used = {"call" if calls_in(move) else type(move).__name__ for move in script}
     homes = {
         "sekisho": ("Answer", "Approve", "Reject"),
         "sekisho.testing": ("Crash", "call"),
@@ -131,15 +130,18 @@ def as_test(script: Sequence[Move], module: str, name: str) -> str:
     }
     wanted = {home: [each for each in names if each in used] for home, names in homes.items()}
     imports = [f"from {home} import {', '.join(names)}" for home, names in wanted.items() if names]
+    if module and all(part.isidentifier() for part in module.split(".")):
+        imports += ["", f"from {module} import {name}"]
+    elif module:  # A file such as my-shop.py.
+        imports = ["import importlib", "", *imports, "", f"{name} = importlib.import_module({_literal(module)}).{name}"]
     return "\n".join(
         [
             *imports,
-            *(["", f"from {module} import {name}"] if module else []),
             "",
             "",
             f"def test_the_invariant_holds({'' if module else name}):",
             "    script = [",
-            *(f"        {_source(move, 8)}," for move in script),
+            *(f"        {source_of(move, 8)}," for move in script),
             "    ]",
             f"    {name}.play(script, run_tools=True)",
             "",
@@ -147,7 +149,7 @@ def as_test(script: Sequence[Move], module: str, name: str) -> str:
     )
 
 
-def _source(move: Move, indent: int) -> str:
+def source_of(move: Move, indent: int = 0) -> str:
     match move:
         case Call(name=name, args=args):
             return _enclosed("call(", [_literal(name), *_keywords(args)], ")", indent)
@@ -161,7 +163,7 @@ def _source(move: Move, indent: int) -> str:
             return f"{type(move).__name__}()"
         case str():
             return _literal(move)
-    return _enclosed("[", [_source(call, indent + 4) for call in move], "]", indent)
+    return _enclosed("[", [source_of(call, indent + 4) for call in move], "]", indent)
 
 
 def _keywords(args: dict[str, Any]) -> list[str]:
