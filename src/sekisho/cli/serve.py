@@ -1,7 +1,7 @@
 """Serve an agent over HTTP, with a page for chat and approvals, until stopped by Ctrl-C or SIGTERM.
 
 Requests need the bearer token in SEKISHO_TOKEN; without that variable, one is made and printed. Whoever has it is one
-user, with every role. For users of your own, see sekisho.serve.create_app.
+user, with every role. For users of your own, or an agent that needs deps, see sekisho.serve.create_app.
 """
 
 import argparse
