@@ -51,7 +51,7 @@ class ThreadChunks:
             rows = store.execute(query, [self._thread, *digests]).fetchall() if store.format >= SINCE_FORMAT else ()
             return {digest: data for digest, data in rows if isinstance(data, bytes)}
 
-        return self._database.query(fetch, dict[bytes, bytes]()).result()
+        return self._database.read_blocking(fetch, dict[bytes, bytes]())
 
 
 def stored_before(store: Store, thread: str, position: int) -> set[bytes]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import queue
 import threading
@@ -20,15 +21,15 @@ T = TypeVar("T")
 class _Job(NamedTuple):
     work: Callable[[], Any]
     writes: bool
-    done: Future[Any]
+    report: Callable[[Any], None]  # Given the result, or the exception.
 
 
 class DatabaseThread:
     """Runs jobs in order. Writes that arrive together share one commit, and so one wait for the disk.
 
     A holder is a writer that has locked one of the journal's threads. The background thread and its connection last
-    only while there are jobs or holders. Other threads may call `run`, `write`, `read` and `query`. The rest is for
-    jobs.
+    only while there are jobs or holders. Other threads may call `run`, `write`, `read` and `read_blocking`. The
+    rest is for jobs.
     """
 
     def __init__(self, store: Store) -> None:
@@ -45,26 +46,27 @@ class DatabaseThread:
 
     async def run(self, work: Callable[[], T]) -> T:
         """Run a job and return its result. If the caller is cancelled, the job still runs."""
-        return await asyncio.wrap_future(self._submit(work, writes=False))
+        return await self._wait_for(work, writes=False)
 
     async def write(self, work: Callable[[], None]) -> None:
         """Run a holder's job in a transaction. The job may be rolled back and run again."""
-        await asyncio.wrap_future(self._submit(work, writes=True))
+        await self._wait_for(work, writes=True)
 
     async def read(self, query: Callable[[], T], if_absent: T) -> T:
-        return await asyncio.wrap_future(self.query(query, if_absent))
+        """Run a job that reads one snapshot, and creates no journal where there is none."""
+        return await self.run(lambda: self._look(query, if_absent))
 
-    def query(self, query: Callable[[], T], if_absent: T) -> Future[T]:
-        """Start a job that reads one snapshot, and creates no journal where there is none."""
+    def read_blocking(self, query: Callable[[], T], if_absent: T) -> T:
+        done: Future[T] = Future()
+        self._submit(_Job(lambda: self._look(query, if_absent), False, functools.partial(_settle, done)))
+        return done.result()
 
-        def look() -> T:
-            if not self.store.exists():
-                return if_absent
-            self.connect()
-            with self.store.reading():
-                return query()
-
-        return self._submit(look, writes=False)
+    def _look(self, query: Callable[[], T], if_absent: T) -> T:
+        if not self.store.exists():
+            return if_absent
+        self.connect()
+        with self.store.reading():
+            return query()
 
     def connect(self) -> None:
         if self._connected and not self.store.is_intact():
@@ -104,15 +106,23 @@ class DatabaseThread:
         self._connected = False
         self.store.close()
 
-    def _submit(self, work: Callable[[], T], *, writes: bool) -> Future[T]:
-        done: Future[T] = Future()
-        done.set_running_or_notify_cancel()
+    def _wait_for(self, work: Callable[[], T], *, writes: bool) -> asyncio.Future[T]:
+        loop = asyncio.get_running_loop()
+        done: asyncio.Future[T] = loop.create_future()
+
+        def report(outcome: Any) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                loop.call_soon_threadsafe(_settle, done, outcome)
+
+        self._submit(_Job(work, writes, report))
+        return done
+
+    def _submit(self, job: _Job) -> None:
         with self._starting:
             if not self._serving:
                 threading.Thread(target=self._serve, name="sekisho-journal", daemon=True).start()
                 self._serving = True
-            self._jobs.put(_Job(work, writes, done))
-        return done
+            self._jobs.put(job)
 
     def _serve(self) -> None:
         while jobs := self._next_jobs():
@@ -124,7 +134,7 @@ class DatabaseThread:
                 if not (self._holders or self.store.idle_seconds) and self._jobs.empty():
                     self._disconnect()
             for job, outcome in zip([*writes, *others], outcomes, strict=True):
-                (job.done.set_exception if isinstance(outcome, Exception) else job.done.set_result)(outcome)
+                job.report(outcome)
 
     def _next_jobs(self) -> list[_Job]:
         """All the jobs that are waiting, or an empty list once the thread has been idle long enough to end."""
@@ -160,6 +170,11 @@ class DatabaseThread:
             return error
         except Exception as error:
             return self.store.explain(error)
+
+
+def _settle(done: Future[Any] | asyncio.Future[Any], outcome: Any) -> None:
+    if not done.cancelled():
+        (done.set_exception if isinstance(outcome, Exception) else done.set_result)(outcome)
 
 
 _instances: weakref.WeakSet[DatabaseThread] = weakref.WeakSet()

@@ -16,6 +16,10 @@ from sekisho.journal.store import WAIT_SECONDS, Store, lock_number
 APPLICATION_ID = int.from_bytes(b"Seki")
 SETTING_UP = 2**62  # A byte of the lock file that no thread has.
 
+# A short log is soon written over, and the disk takes that more cheaply than a file that grows.
+_SETTINGS = """
+    PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON; PRAGMA wal_autocheckpoint = 128;"""
+
 
 class SQLiteStore(Store):
     idle_seconds = 0  # So that a journal at rest is one file, which can be copied or moved.
@@ -32,8 +36,8 @@ class SQLiteStore(Store):
         return os.path.exists(self.name)
 
     def open(self) -> None:
-        self._path = Path(os.path.realpath(self.name))  # Every name of the file must lead to the same locks.
-        self._lock_file = f"{self._path}-lock"
+        self._file = os.path.realpath(self.name)  # Every name of the file must lead to the same locks.
+        self._path, self._lock_file = Path(self._file), f"{self._file}-lock"
         if self._path.is_dir():
             raise JournalError(f"{self.name} is a folder. Name a file for the journal, such as runs.db in it.")
         self._in_wal_mode = False
@@ -52,7 +56,7 @@ class SQLiteStore(Store):
 
     def is_intact(self) -> bool:
         try:
-            same_file = os.path.samestat(self._identity, self._path.stat())
+            same_file = os.path.samestat(self._identity, os.stat(self._file))
         except OSError:
             return False
         if self._immutable:
@@ -128,9 +132,7 @@ class SQLiteStore(Store):
                 address, WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
             )
             self._connection.text_factory = bytes  # Damaged text is for the checksum to find.
-            self._connection.executescript(
-                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;"
-            )
+            self._connection.executescript(_SETTINGS)
         return self._connection
 
     def _disconnect(self) -> None:
@@ -143,7 +145,7 @@ class SQLiteStore(Store):
         return all(os.access(each, os.W_OK, effective_ids=effective) for each in (self._path, self._path.parent))
 
     def _has_log(self) -> bool:
-        return os.path.exists(f"{self._path}-wal")
+        return os.path.exists(f"{self._file}-wal")
 
     def _was_modified(self) -> bool:
         return self._path.stat().st_mtime_ns != self._modified
