@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from sekisho import Agent, Context, JournalError, tool
 from sekisho.journal import open_journal
-from sekisho.testing import call
+from sekisho.testing import ScriptedModel, call
 from sekisho.transcript import Called, Reply, ToolResult
 from tests.journal import office
 from tests.journal.office import effects, following, see_through, writes
@@ -127,3 +127,20 @@ def test_a_write_that_timed_out_waits_for_word_even_after_a_restart(tmp_path, in
     assert [(each.call, each.kind) for each in agent().resume("r").pending] == [(doubt.call, "uncertain")]
     assert agent().resume("r", {doubt.call.id: took_effect}).output == "Done."
     assert len(attempts) == (1 if took_effect else 2)
+
+
+async def test_a_reply_is_saved_before_any_tool_starts_and_does_not_wait_for_a_slow_guard(place):
+    journal, last_saved = open_journal(place), []
+
+    async def look(ctx: Context) -> str:
+        last_saved.append(type((await journal.atranscript(ctx.run_id))[-1]).__name__)
+        return "Looked."
+
+    async def wait_for_the_reply(ctx: Context) -> None:
+        while type((await journal.atranscript(ctx.run_id))[-1]).__name__ != "Reply":
+            await asyncio.sleep(0.01)
+
+    tools = [tool(look, name=name, summary="Look.", effect=name[:5]) for name in ("read", "write", "write_slowly")]
+    tools[-1].guard(wait_for_the_reply)
+    await Agent(ScriptedModel(*(call(each.name) for each in tools), "Done."), tools=tools, journal=journal).arun("Go.")
+    assert last_saved == ["Reply", "Called", "Called"]

@@ -34,12 +34,19 @@ async def _loop(scope: AgentScope) -> Finished:
     while True:
         reply = reply or await _ask(scope)
         if reply.calls:
-            await scope.run.save()
+            await _save_reply(scope, reply)
             await pass_reply(scope, reply)
         scope.check()
         if finished := await conclude(scope, reply):
             return finished
         reply = None
+
+
+async def _save_reply(scope: AgentScope, reply: Reply) -> None:
+    """It is durable before any of its calls starts. The start of a write is saved anyway, and takes the reply along."""
+    tools = scope.config.tools
+    has_read = any(call.name in tools and tools[call.name].effect == "read" for call in reply.calls)
+    await (scope.run.save() if has_read else scope.run.save_soon())
 
 
 async def _ask(scope: AgentScope) -> Reply:

@@ -21,6 +21,8 @@ from sekisho.transcript import Call, Delta, Entry, File, Finished, Pending, Prin
 E = TypeVar("E", bound=Entry)
 Listener = Callable[[Entry | Delta | Printed], None]
 
+SOON_SECONDS = 0.02
+
 log = logging.getLogger("sekisho")
 
 
@@ -80,6 +82,7 @@ class Run:
         self._writer, self._observers = writer, observers
         self._unsaved: list[Entry] = []
         self._saving: asyncio.Task[None] | None = None
+        self._save_timer: asyncio.TimerHandle | None = None
         self.loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
 
     @property
@@ -120,10 +123,22 @@ class Run:
         if self._unsaved and not self._writer.waits:
             await self._write()
         while self._saving or (self._unsaved and not self.lost_journal):
-            self._saving = self._saving or asyncio.create_task(self._write())
-            await asyncio.shield(self._saving)
+            await asyncio.shield(self._begin_saving())
         if self.failure and self.lost_journal:
             raise Halted
+
+    async def save_soon(self) -> None:
+        """Let what was added share the wait for the disk with the next save, unless that is slow to come."""
+        if not self._writer.waits:
+            await self.save()
+        elif not self._save_timer:
+            self._save_timer = self.loop.call_later(SOON_SECONDS, self._begin_saving)
+
+    def _begin_saving(self) -> asyncio.Task[None]:
+        if self._save_timer:
+            self._save_timer.cancel()
+        self._save_timer, self._saving = None, self._saving or asyncio.create_task(self._write())
+        return self._saving
 
     async def _write(self) -> None:
         entries, self._unsaved, length = self._unsaved, [], len(self.ledger.entries)
