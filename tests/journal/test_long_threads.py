@@ -85,7 +85,7 @@ def test_whatever_the_simulator_does_a_run_gets_the_whole_fold(watched):
     with_earlier_runs = 0
     for seed in range(SEEDS):
         watched.clear()
-        simulate(generate(seed))
+        assert not simulate(generate(seed)).violations
         assert_checkpoints_hold(longest := max(watched, key=len))
         with_earlier_runs += len(run_starts(longest)) > 1
     assert with_earlier_runs >= SEEDS / 10

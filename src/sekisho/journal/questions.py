@@ -1,6 +1,7 @@
 """The questions that a thread has open, worked out as its entries arrive, so that listing them reads no thread.
 
-The rules are those of `run/calls.py`, and a property test keeps the two alike.
+The command line uses the same rules. The ledger closes a question as a step of its call's state machine, in
+`run/calls.py`, and the simulator checks that the two agree.
 """
 
 from collections.abc import Iterable, Mapping
@@ -41,8 +42,8 @@ class ThreadQuestions(NamedTuple):
     def after(self, entries: Iterable[Entry]) -> "ThreadQuestions":
         thread, position, still_open, run, copied_until = self
         for entry in entries:
-            if still_open:
-                still_open = _not_closed_by(entry, still_open)
+            if still_open and (closed := closed_by(entry, (each.pending for each in still_open.values()))):
+                still_open = {asked_at: each for asked_at, each in still_open.items() if each.pending.id not in closed}
             if type(entry) is Started and not entry.parent:
                 run, copied_until = entry, position + entry.copied
             elif type(entry) is Verdict and position >= copied_until and (pending := asked_by(entry)):
@@ -91,33 +92,24 @@ def asked_by(entry: Entry) -> Pending | None:
     )
 
 
-def _not_closed_by(entry: Entry, questions: Mapping[int, OpenQuestion]) -> Mapping[int, OpenQuestion]:
+def closed_by(entry: Entry, still_open: Iterable[Pending]) -> set[str]:
+    """The ids of the questions that an entry answers, withdraws or overtakes."""
     match entry:
         case Called():
-            return _without(questions, entry.call.id)
+            return _about(entry.call.id, still_open)
         case ToolResult() if entry.status != "waiting":
-            return _without(questions, entry.call_id)
-        case Decision() if _rejects(entry, questions):
-            return _without(questions, entry.call_id)
+            return _about(entry.call_id, still_open)
         case Decision() | Withdrawn():
-            return _without(questions, entry.call_id, entry.question or entry.call_id)
+            siblings = {each.id: each for each in still_open if each.call.id == entry.call_id}
+            if (named := siblings.get(entry.question or entry.call_id)) is None:
+                return set()
+            # To say that an uncertain write had no effect is no rejection of its call.
+            rejects_call = isinstance(entry, Decision) and not entry.answer and named.kind != "uncertain"
+            return set(siblings) if rejects_call else {named.id}
         case Verdict() if replacement := asked_by(entry):
-            return _without(questions, replacement.call.id, replacement.id)
-    return questions
+            return _about(replacement.call.id, still_open) & {replacement.id}
+    return set()
 
 
-def _rejects(decision: Decision, questions: Mapping[int, OpenQuestion]) -> bool:
-    """To say that an uncertain write had no effect is no rejection of its call."""
-    kinds = (each.pending.kind for each in questions.values() if each.pending.id == decision.question)
-    return not decision.answer and "uncertain" not in kinds
-
-
-def _without(
-    questions: Mapping[int, OpenQuestion], call_id: str, question_id: str | None = None
-) -> Mapping[int, OpenQuestion]:
-    """Less one question about a call, or all about it."""
-    return {
-        position: each
-        for position, each in questions.items()
-        if each.pending.call.id != call_id or question_id not in (None, each.pending.id)
-    }
+def _about(call_id: str, questions: Iterable[Pending]) -> set[str]:
+    return {each.id for each in questions if each.call.id == call_id}

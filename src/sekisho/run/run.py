@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from sekisho.errors import JournalError
 from sekisho.journal.base import Writer
+from sekisho.journal.questions import asked_by
 from sekisho.models.base import Model
 from sekisho.run.arguments import typed_copy
 from sekisho.run.calls import Question
@@ -157,7 +158,6 @@ class Run:
 
 
 def pending_of(question: Question) -> Pending:
-    asked = question.verdict
-    assert asked.kind != "deny" and asked.kind != "terminate"
-    pending = Pending(question.call, asked.reason, asked.kind, question.id, asked.role, asked.schema, asked.expires)
-    return pending.replace(origins=asked.origins)
+    pending = asked_by(question.verdict)
+    assert pending
+    return pending
