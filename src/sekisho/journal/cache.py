@@ -61,10 +61,11 @@ class ThreadCache:
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """For building many objects that all stay. Looking for garbage among them would take longer than the work."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()

@@ -4,10 +4,11 @@ The latest run has a digest of its whole thread. That shows at once whether the 
 still there, and whether the new ones are intact. Where it does not, the whole thread is read and each entry is checked.
 """
 
+import contextlib
 import zlib
 
 from sekisho.journal import checkpoints, contents, edits, rows
-from sekisho.journal.cache import KnownThread
+from sekisho.journal.cache import KnownThread, collector_paused
 from sekisho.journal.chunks import ThreadChunks
 from sekisho.journal.questions import ThreadQuestions
 from sekisho.journal.store import Store
@@ -25,11 +26,16 @@ def catch_up(store: Store, known: KnownThread, end: int, digest: int | None, fil
     beyond = "SELECT 1 FROM sekisho_entries WHERE thread = ? AND position >= ? LIMIT 1"
     if store.execute(beyond, [thread, end]).fetchone():
         raise store.corrupt(f"thread {thread} has entries that belong to no run")
+    with collector_paused() if end - len(known.entries) > PAGE else contextlib.nullcontext():
+        return _read(store, known, end, digest, files)
+
+
+def _read(store: Store, known: KnownThread, end: int, digest: int | None, files: ThreadChunks) -> KnownThread:
     reader = _Reader(store, known, files, checks_each=False)
     if digest is not None and reader.read(end) and reader.digest == digest:
         return reader.finish()
     if known.entries:
-        return catch_up(store, KnownThread(ThreadQuestions(thread)), end, digest, files)
+        return catch_up(store, KnownThread(ThreadQuestions(known.questions.thread)), end, digest, files)
     reader = _Reader(store, known, files, checks_each=True)
     reader.read(end)
     return reader.finish()

@@ -13,7 +13,7 @@ from sekisho.concurrency import in_thread
 from sekisho.errors import BusyError, JournalError
 from sekisho.journal import checkpoints, chunks, codec, contents, edits, index, rows, schema
 from sekisho.journal.base import Writer, run_exists
-from sekisho.journal.cache import KnownThread, ThreadCache, collector_paused
+from sekisho.journal.cache import KnownThread, ThreadCache
 from sekisho.journal.database_thread import DatabaseThread
 from sekisho.journal.info import RunSpan, spans_after
 from sekisho.journal.loading import catch_up
@@ -37,7 +37,7 @@ class DatabaseWriter(Writer):
     def acquire(self, reader: chunks.ThreadChunks) -> None:
         """This and `release` are jobs for the database's thread."""
         self._database.acquire(self._thread, self)
-        with self._store.reading(), collector_paused():
+        with self._store.reading():
             self._last, digest = rows.latest_run_and_digest(self._store, self._thread)
             self.known = catch_up(self._store, self._cache.take(self._thread), self._end, digest, reader)
         self._questions, self._digest = self.known.questions, self.known.digest

@@ -1,4 +1,4 @@
-"""A ledger as JSON, from which it is rebuilt in a tenth of the time that folding its entries takes.
+"""A ledger as JSON, from which it is rebuilt several times faster than by folding its entries.
 
 A ledger is a graph whose leaves are mostly entries. A checkpoint numbers the graph's objects: first the thread's
 entries, which it does not hold, and then every other object, as its kind and the numbers of its members. Texts and

@@ -7,6 +7,7 @@ read back from the journal, and a run gets a copy of it. A new process starts fr
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sekisho import forks
 from sekisho.concurrency import in_thread
 from sekisho.journal.base import Writer
 from sekisho.journal.cache import collector_paused
@@ -61,7 +62,7 @@ def _first_fold(writer: Writer) -> _Fold:
         return _Fold(Ledger(), 0)
     from sekisho.run import checkpoint
 
-    with collector_paused():
+    with forks.postponed(), collector_paused():  # Or a child would be left with no collector.
         ledger = checkpoint.load(data, writer.entries) or Ledger()
     return _Fold(ledger, len(ledger.entries))
 
