@@ -94,9 +94,9 @@ async def invoke_by(deadline: float, function: Callable[..., Any], /, *args: Any
 
     A timer costs more than most rules do, so one is set only for a function that has to be waited for.
     """
+    if _never_waits(getattr(function, "__code__", None)):
+        return await function(*args, **kwargs)
     if is_async(function):
-        if _never_waits(getattr(function, "__code__", None)):
-            return await function(*args, **kwargs)
         return await _until(deadline, function(*args, **kwargs))
     call = ThreadCall(function, args, kwargs)
     value = call.outcome() if call.is_settled else await _until(deadline, call.result())

@@ -1,7 +1,6 @@
 """From the transcript to the next request. Guarantee 6 lives here."""
 
 import inspect
-import itertools
 from collections.abc import Sequence
 
 from sekisho.context.summary import with_summary
@@ -44,9 +43,13 @@ async def next_request(scope: AgentScope) -> tuple[Model, Request]:
 
 def _evaluations(messages: Sequence[Message]) -> tuple[str, ...]:
     """Those of the results that no reply has followed yet. They are notes, so they never enter the history."""
-    latest = [*itertools.takewhile(lambda message: type(message) is ToolResult, reversed(messages))]
-    results = [result for result in reversed(latest) if isinstance(result, ToolResult) and result.evaluation]
-    return tuple(dict.fromkeys(f"On the result of {result.name}: {result.evaluation}" for result in results))
+    notes = []
+    for message in reversed(messages):
+        if type(message) is not ToolResult:
+            break
+        if message.evaluation:
+            notes.append(f"On the result of {message.name}: {message.evaluation}")
+    return tuple(dict.fromkeys(reversed(notes)))
 
 
 async def _apply_policies(scope: AgentScope, original: View) -> View:

@@ -23,7 +23,8 @@ async def deliver(call: GatedCall, outcome: Returned | Raised, ruling: Ruling) -
         hook, value, result = "after_error", outcome.text, ToolResult(call.id, "", status="error", cause=outcome.cause)
     else:
         hook, value, result = "after_tool", outcome.value, ToolResult(call.id, "")
-        record_labels(call.run, call.id, labels_of(undeclared_in(value, call.tool._result_marks)))
+        if undeclared := undeclared_in(value, call.tool._result_marks):
+            record_labels(call.run, call.id, labels_of(undeclared))
     passed, changes = await _pass_hooks(call, hook, value, ruling)
     result = result.replace(name=call.tool.name, filtered=passed is not value, parent=call.caller.parent)
     result = _withheld(result, ruling) if ruling.refusal() else _rendered(call, passed, result)

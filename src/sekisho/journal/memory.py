@@ -10,7 +10,7 @@ from sekisho.journal.base import Cut, Journal, Writer, busy, run_exists
 from sekisho.journal.cache import KnownThread, ThreadCache
 from sekisho.journal.info import RunFilter, RunInfo, RunSpan, spans_after
 from sekisho.journal.questions import OpenQuestion, QuestionFilter, ThreadQuestions
-from sekisho.transcript import Entry, begins_run
+from sekisho.transcript import Entry, Started, begins_run
 
 KEPT_UNNAMED_RUNS = 100
 
@@ -117,17 +117,22 @@ class _Writer(Writer):
         self._journal, self._thread, self.known, self._questions = journal, thread, known, known.questions
 
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
-        journal, begun = self._journal, dict[str, str]()
+        journal = self._journal
         with journal._lock:
-            for each in _new_run_ids(entries):
-                if each in journal._threads or each in begun:
-                    raise run_exists(each)
-                begun[each] = self._thread
-            journal._threads |= begun
+            if Started in map(type, entries):
+                self._claim(_new_run_ids(entries))
             journal._entries.setdefault(self._thread, []).extend(entries)
             self._questions = self._questions.after(entries)
             if self._questions.open or journal._asking:
                 journal._index(self._questions)
+
+    def _claim(self, run_ids: list[str]) -> None:
+        begun: dict[str, str] = {}
+        for each in run_ids:
+            if each in self._journal._threads or each in begun:
+                raise run_exists(each)
+            begun[each] = self._thread
+        self._journal._threads |= begun
 
 
 def _new_run_ids(entries: Sequence[Entry]) -> list[str]:

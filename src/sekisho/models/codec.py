@@ -3,6 +3,7 @@
 A record is encoded once and keeps the result in its `__dict__`, so a step of a long run costs a join.
 """
 
+import functools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -133,7 +134,7 @@ class Codec(ABC):
         most = self.settings.get("max_tokens")
         return min(request.max_tokens, most or self.quirks.max_tokens_ceiling) if request.max_tokens else most
 
-    @property
+    @functools.cached_property
     def default_max_tokens(self) -> int:
         return min(self.quirks.default_max_tokens, self.quirks.max_tokens_ceiling)
 

@@ -127,13 +127,11 @@ class HostedModel(Model):
         return {"Authorization": f"Bearer {key}"}
 
     async def respond(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
-        from sekisho.models.transport import Attempt
-
         codec, failures, settled = self._codec, 0, set(self._chosen)
         while True:
             key = await self._current_key()
             body, reader = codec.encode(request, on_delta)
-            attempt = Attempt(self._route, reader, self._settings.get("timeout"))
+            attempt = self._route.attempt(reader, self._settings.get("timeout"))
             try:
                 await attempt.send(self._headers(key, body), body)
                 return self._finished(reader.reply(), key)

@@ -108,6 +108,9 @@ class Route:
             elif sys.platform in ("darwin", "win32"):  # Elsewhere the system's store is OpenSSL's, which aiohttp has.
                 self.ssl = _system_trust()
 
+    def attempt(self, reader: Reader, timeout: float | None) -> "Attempt":
+        return Attempt(self, reader, timeout)
+
 
 class Attempt:
     """One request and its answer. `timeout` is the longest that the server may go without making progress."""

@@ -73,7 +73,9 @@ class _Attempts:
             if scope.account.counts_tokens:
                 request = request.replace(max_tokens=reserved.output_tokens)
                 requested = requested.replace(reserved=reserved, max_tokens=request.max_tokens)
-            scope.run.add(requested.replace(disabled=tuple(sorted(scope.disabled))), self._parent)
+            if disabled := scope.disabled:
+                requested = requested.replace(disabled=tuple(sorted(disabled)))
+            scope.run.add(requested, self._parent)
             if requested.reserved:
                 await scope.run.save()  # If we crash now, the reply may be billed without our ever seeing it.
         except BaseException:

@@ -98,7 +98,7 @@ class Ledger:
         self.seconds = 0.0
 
     def add(self, entry: t.Entry) -> None:
-        if t.begins_run(entry):
+        if type(entry) is t.Started and not entry.parent:
             self._begin_run()
             self.runs[entry.run_id] = len(self.entries)
         elif self.entries and type(entry) is not t.Resumed:

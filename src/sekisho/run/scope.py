@@ -77,7 +77,7 @@ class AgentScope:
 
     def _hooks(self) -> dict[str, tuple[Hook, ...]]:
         """By name: those that bind it from the agents above, and then its own."""
-        hooks = dict.fromkeys(HOOKS, tuple[Hook, ...]())
+        hooks: dict[str, tuple[Hook, ...]] = dict.fromkeys(HOOKS, ())
         for name, above in self.above.hooks.items() if self.above else ():
             hooks[name] = tuple(hook for hook in above if hook.binds_subagents)
         for harness in self.config.harness:

@@ -1,5 +1,6 @@
 """How many tokens a request takes, without a tokenizer: an estimate for windows, and an upper bound for budgets."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
@@ -40,7 +41,7 @@ def fixed_parts(request: Request) -> list[Part]:
 
 def size(part: Part) -> Size:
     if isinstance(part, str):
-        return _text_size(part)
+        return _repeated_text_size(part)
     known: Size | None = part.__dict__.get("size")
     if known is None:
         known = part.__dict__["size"] = _measure(part)
@@ -68,3 +69,6 @@ def _text_size(text: str) -> Size:
     length = len(text) if text.isascii() else len(valid_text(text).encode())
     wide = (length - len(text)) // 2
     return Size(int((len(text) - wide) / 3.5) + wide + 4, length + FRAMING_BOUND)
+
+
+_repeated_text_size = functools.lru_cache(maxsize=32)(_text_size)  # Instructions are measured at every step.

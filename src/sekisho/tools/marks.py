@@ -73,7 +73,8 @@ class Marks:
             for key, annotation in _parts(form):
                 self._inner[key].append(annotation)
         self._is_typed = any(not isinstance(each, _Route) for group in self._inner.values() for each in group)
-        self._forms, self._known = forms, dict[tuple[str, bool], "Marks"]()
+        self._forms = forms
+        self._known: dict[tuple[str, bool], Marks] = {}
 
     @cached_property
     def anywhere(self) -> frozenset[Mark]:
@@ -196,6 +197,9 @@ def _positions(items: list[Any]) -> set[str]:
 
 def _forms(annotation: Any, aliases: tuple[Any, ...] = ()) -> Iterator[Any]:
     """An annotation's marks and alternatives, without the wrappers that give data no shape."""
+    if type(annotation) is type:  # A plain class wraps nothing.
+        yield annotation
+        return
     origin, inner = typing.get_origin(annotation), list(typing.get_args(annotation))
     if isinstance(annotation, _Route):
         yield annotation if annotation.steps else annotation.mark
@@ -226,12 +230,14 @@ def _has_marked_keys(origin: Any, inner: list[Any]) -> bool:
 
 def _parts(form: Any) -> Iterator[tuple[str, Any]]:
     """The annotations of what a form holds, each by a key that it may have in JSON."""
+    if type(form) is type and form in _SCALARS:
+        return
     kind, inner = typing.get_origin(form) or form, typing.get_args(form)
     if isinstance(form, _Route):
         yield form.steps[0], form._replace(steps=form.steps[1:])
     elif isinstance(form, Fields):
         yield from form.types.items()
-    elif not isinstance(kind, type) or kind in _SCALARS:
+    elif not isinstance(kind, type):
         return
     elif hasattr(kind, "__pydantic_fields__"):
         for name, field in kind.__pydantic_fields__.items():
