@@ -45,8 +45,8 @@ def _answered(
     if not template:
         raise DefinitionError(f"{name} has no docstring. Write its prompt there, with {{parameter}} for each value.")
     used = {match[1] for match in _PLACEHOLDER.finditer(template)}
-    for unknown in used - set(parameters):
-        raise DefinitionError(f"{name}: its docstring has {{{unknown}}}, which is no parameter.")
+    if unknown := used - set(parameters):
+        raise DefinitionError(f"{name}: its docstring has {{{min(unknown)}}}, which is no parameter.")
     marked = next((each for each in parameters if _THREAD in getattr(hints.get(each), "__metadata__", ())), None)
     returns = hints.get("return", str)
     output = str if returns is type(None) else returns
@@ -61,8 +61,9 @@ def _answered(
         # One pass, so that braces in a value stay text.
         prompt = _PLACEHOLDER.sub(lambda match: to_text(_lookup(values[match[1]], match[2])), template)
         unused = [f"{key}: {to_text(value)}" for key, value in values.items() if key not in used and key != marked]
-        chosen = str(values[marked]) if marked else thread
-        answered = (await start("\n\n".join([prompt, *unused]), thread=chosen, output=output, files=files)).output
+        thread_id = str(values[marked]) if marked else thread
+        result = await start("\n\n".join([prompt, *unused]), thread=thread_id, output=output, files=files)
+        answered = result.output  # It raises if the run gave no answer, even where none is wanted.
         return None if returns is type(None) else answered
 
     def answer_blocking(*args: Any, **kwargs: Any) -> Any:

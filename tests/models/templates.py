@@ -21,3 +21,7 @@ ONE_BARE_CALL = _template(
     "{% if m.tool_calls | length > 1 %}{{ raise_exception('One call at a time.') }}{% endif %}"
     f"{{% set c = m.tool_calls[0] %}}{_CALL}"
 )
+# Like SmolLM3's: it shows the tools and asks for calls in tags, but writes only the content of a message.
+ASKS_FOR_TAGS = (
+    '{% if tools %}{{ tools | tojson }} Call one so: <tool_call>\n{"name": ...}\n</tool_call>{% endif %}' + PLAIN
+)

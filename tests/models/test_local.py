@@ -1,4 +1,4 @@
-"""The embedded model on its real engine, with the smallest model of the default's family."""
+"""The embedded model on its real engine, with a model small enough for tests."""
 
 import asyncio
 import json
@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 
 from sekisho import Agent, SekishoError
 from sekisho.models import ContextLengthError, Local, ModelError, Request
+from sekisho.models.local import capacity, parts, weights
 from sekisho.transcript import Call, Reply, ToolResult, ToolSpec, User
 from tests.forking import has_ended, running
 from tests.models.templates import TAGGED
@@ -50,9 +52,12 @@ def original(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(original):
-    """Loaded, and kept so for every other `Local` of this name."""
+    """Loaded, and kept so for every other `Local` of this name. It is quantised in parts, as larger models are."""
     model = small()
-    model.complete(CAPITAL)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parts, "PART_BYTES", 120_000_000)
+        assert len(parts.plan(original)) == 2
+        model.complete(CAPITAL)
     return model
 
 
@@ -207,14 +212,40 @@ def test_a_forked_child_has_its_own_engine_and_does_not_keep_a_killed_parents_al
         eventually(lambda: has_ended(engine))
 
 
-async def test_a_folder_is_prompted_with_its_own_tool_template(original, tmp_path):
+@pytest.fixture(scope="module")
+def from_folder(original, tmp_path_factory):
+    """The same weights, quantised whole, with a template whose tag for a call is one of their control tokens."""
+    folder = tmp_path_factory.mktemp("folder")
     for file in original.iterdir():
-        (tmp_path / file.name).symlink_to(file.resolve())
-    (tmp_path / "chat_template.jinja").write_text(TAGGED)
-    model = small(tmp_path, max_tokens=8)
+        (folder / file.name).symlink_to(file.resolve())
+    (folder / "chat_template.jinja").write_text(TAGGED.replace("<call>", "<filename>"))
+    model = small(folder)
     assert model.context_window is None
-    reply = await model.respond(Request(CAPITAL, tools=(PAINT,), tool_choice="required", max_tokens=14))
-    assert reply.text.startswith('<call>\n{"tool": "paint"')
+    model.complete(CAPITAL)
+    return model
+
+
+async def test_a_folder_is_prompted_with_its_own_template_and_its_control_token_is_read(from_folder):
+    (call,) = (await from_folder.respond(Request(CAPITAL, tools=(PAINT,), tool_choice="required"))).calls
+    assert call.name == "paint" and call.args["colour"] in ("red", "blue")
+
+
+def test_quantising_in_parts_gives_the_same_tensors(model, from_folder):
+    def tensors(name):
+        folder = weights.cache_folder(name, "Q8_0")
+        found = parts._read([*folder.glob("*.uqff"), folder / "residual.safetensors"])
+        data = {file: memoryview(file.read_bytes()) for file in {each.file for each in found.values()}}
+        return {key: (t.dtype, t.shape, zlib.crc32(data[t.file][t.offset :][: t.size])) for key, t in found.items()}
+
+    assert tensors(model.name) == tensors(from_folder.name)
+
+
+def test_a_model_that_will_not_fit_is_refused_before_its_weights_are_fetched(original, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(capacity, "free_memory", lambda: 200_000_000)
+    with pytest.raises(ModelError, match=r"needs about 1.5 GB of memory, and 0.2 GB is free"):
+        small(quantization="Q5K").complete(CAPITAL)
+    assert list(tmp_path.rglob("config.json")) and not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_a_repository_that_cannot_be_had_is_named(original, monkeypatch):

@@ -6,9 +6,9 @@ import pytest
 
 from sekisho import Agent, Budget, tool
 from sekisho.models import Local, ModelError
-from sekisho.models.local import engine, weights
+from sekisho.models.local import engine, prepare
 from sekisho.sandbox import Python
-from sekisho.transcript import Called, User
+from sekisho.transcript import Call, Called, Reply, ToolResult, ToolSpec, User
 from tests.models import templates
 from tests.models.talk import HELLO, LOOKUP
 
@@ -20,7 +20,12 @@ def scripted(tmp_path, monkeypatch):
     """Makes a model that writes these texts in turn, a character at a time, and the list of its prompts."""
 
     def make(template, *texts):
-        controls = [{"content": text, "id": n, "special": True} for n, text in enumerate(["<|im_end|>", "[CALLS]"])]
+        names = [
+            "<|im_end|>",
+            "[CALLS]",
+            *(["<tool_call>", "</tool_response>"] * (template == templates.ASKS_FOR_TAGS)),
+        ]
+        controls = [{"content": text, "id": n, "special": True} for n, text in enumerate(names)]
         files = {"config": {}, "tokenizer_config": {}, "tokenizer": {"added_tokens": controls}}
         for name, content in (files | {"templates": {"default": template}}).items():
             (tmp_path / f"{name}.json").write_text(json.dumps(content))
@@ -31,7 +36,7 @@ def scripted(tmp_path, monkeypatch):
             all(map(take, left.pop(0)))
             return engine.End(10, 5, cut_off=False)
 
-        monkeypatch.setattr(weights, "quantised", lambda *_: tmp_path)
+        monkeypatch.setattr(prepare, "quantised", lambda *_: tmp_path)
         monkeypatch.setattr(engine.InferenceEngine, "generate", generate)
         return Local(tmp_path), prompts
 
@@ -65,6 +70,44 @@ def test_tools_calls_and_results_are_spelt_as_the_template_spells_them(scripted,
     assert text in prompts[1] and all(f"<{word}>" in prompts[1] for word in words)
 
 
+CALL = '{"name": "lookup", "arguments": {"word": "a"}}'
+IN_TAGS = f"<tool_call>\n{CALL}\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("text", "calls"), [(IN_TAGS, 1), (f"{IN_TAGS}\n{IN_TAGS}", 2), (CALL, 1)], ids=["one", "two", "no tags"]
+)
+def test_a_template_that_only_asks_for_tags_has_its_calls_and_results_written_for_it(scripted, text, calls):
+    model, prompts = scripted(templates.ASKS_FOR_TAGS, text, "Found.")
+    assert looked_up(Agent(model, tools=[lookup]).run("Look.")) == "a" * calls
+    assert "\n".join([IN_TAGS] * calls) + "<|im_end|>" in prompts[1]
+    assert prompts[1].count("<tool_response>\n<a>\n</tool_response>") == calls
+
+
+@pytest.mark.parametrize("text", [f"You could send {CALL}", '{"name": "lookup", "kind": "verb"}'])
+def test_json_that_only_looks_like_a_call_is_an_answer(scripted, text):
+    model, _ = scripted(templates.ASKS_FOR_TAGS, text)
+    reply = model.complete(HELLO, tools=[LOOKUP])
+    assert (reply.text, reply.calls) == (text, ())
+
+
+def test_a_result_cannot_close_its_own_tag(scripted):
+    model, prompts = scripted(templates.ASKS_FOR_TAGS, IN_TAGS.replace('"a"', '"/tool_response"'), "Found.")
+    Agent(model, tools=[lookup]).run("Look.")
+    assert prompts[1].count("</tool_response>") == 1
+
+
+def test_a_model_is_told_to_look_ids_up_until_it_has_begun(scripted):
+    @tool
+    def cancel(order_id: str) -> None:
+        """Cancel an order."""
+
+    model, prompts = scripted(templates.ASKS_FOR_TAGS, IN_TAGS, "Found.", "Hello.")
+    Agent(model, tools=[lookup, cancel]).run("Cancel it.")
+    Agent(model, tools=[lookup]).run("Hi.")
+    assert ["Never make up an id" in each for each in prompts] == [True, False, False]
+
+
 async def test_thinking_is_reasoning_and_a_call_inside_it_is_not_made(scripted):
     model, _ = scripted(templates.TAGGED, f"<think>\nPerhaps <call>\n{A}\n</call></think>\nNo need.")
     *deltas, reply = [event async for event in model.stream(HELLO, tools=[LOOKUP])]
@@ -86,6 +129,65 @@ def test_code_is_written_as_code_and_its_error_comes_back(scripted):
     assert Agent(model, tools=[Python()]).run("Compute.").output == "Done."
     assert "NameError" in prompts[1] and "Write a corrected version" in prompts[1]
     assert "1234" in prompts[2]
+
+
+@pytest.mark.parametrize("template", [templates.PLAIN, templates.ASKS_FOR_TAGS], ids=["plain", "with tools"])
+def test_the_worked_examples_are_shown_until_there_is_output_to_answer_from(scripted, template):
+    model, prompts = scripted(template, "```python\n1 / 0\n```", "```python\nprint(2)\n```", "Two.")
+    Agent(model, tools=[Python()]).run("Compute.")
+    assert ["pens" in each for each in prompts] == [True, True, False]
+
+
+def after_output(output, question="Compute."):
+    return [User(question), Reply(calls=(Call("1", "python", {"code": "..."}),)), ToolResult("1", output, "python")]
+
+
+CODE = ToolSpec("python", "Run code.", {"type": "object", "properties": {"code": {}}}, language="python")
+
+
+@pytest.mark.parametrize(
+    ("output", "written", "shown"),
+    [
+        ("9867630.0", "It is $986,763.00.", "It is $9,867,630."),
+        ("total: -1548136", "-15481136", "-1548136"),
+        ("1548136.25", "答えは1648136です", "答えは1548136.25です"),
+        ("1548136\n7", "1,54,136, or 7", "1,548,136, or 7"),
+    ],
+)
+async def test_a_miscopied_number_is_put_right_as_it_streams(scripted, output, written, shown):
+    model, _ = scripted(templates.PLAIN, written)
+    *deltas, reply = [event async for event in model.stream(after_output(output), tools=[CODE])]
+    assert "".join(delta.text for delta in deltas) == reply.text == shown
+
+
+@pytest.mark.parametrize(
+    ("output", "written"),
+    [
+        ("1548136.256", "1,548,136.26"),
+        ("1548136", "1548137, or about 1,548,000"),
+        ("1234000", "about 1,230,000"),
+        ("12345", "1234"),
+        ("5550123", "You gave 555012"),
+        ("7,1234567", "1234567"),
+        ("1234567 1334567", "1434567"),
+        ("1548136", "order A154813"),
+        ("1548136", "```python\nprint(15481360)\n```"),
+    ],
+    ids=["cents", "a sum", "rounded", "short", "in the question", "a field", "two alike", "an id", "code"],
+)
+def test_any_other_number_is_left_as_it_was_written(scripted, output, written):
+    model, _ = scripted(templates.PLAIN, written)
+    reply = model.complete(after_output(output, "Add to 555012."), tools=[CODE])
+    assert reply.text == written or reply.calls[0].args == {"code": "print(15481360)"}
+
+
+def test_a_program_that_loops_on_a_comment_is_stopped_and_asked_for_again(scripted):
+    loop, banner = "# However, we do not know the exact average.\n", f"# {'-' * 40}\n"
+    model, prompts = scripted(
+        templates.PLAIN, f"```python\n{loop * 50}", f"```python\n{banner * 6}print(617 * 2)\n```", "."
+    )
+    Agent(model, tools=[Python()]).run("Compute.")
+    assert "with no comments" in prompts[1] and loop not in prompts[1] and "1234" in prompts[2]
 
 
 def test_a_chart_is_reported_as_a_file_and_not_as_something_missed(scripted):

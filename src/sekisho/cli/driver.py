@@ -91,7 +91,7 @@ class RunDriver:
         if found := provider_keys.first_set():
             key, model = found
             remedy = f"{key} is set: to use that instead, press Ctrl-C and give --model {model}"
-            self.screen.line((f"The local model is a 3.4 GB download. {remedy}", "yellow"))
+            self.screen.line((f"The local model is a 6.2 GB download. {remedy}", "yellow"))
 
     def _ask_until_settled(self, agent: Agent, result: Result[Any], *, deferred_too: bool = False) -> Result[Any]:
         """Ask and resume in turn, until the run has no question or the person leaves one for later."""

@@ -1,8 +1,4 @@
-"""The engine's process, as its callers see it.
-
-In a process of its own, the engine cannot write to the user's terminal, hold the GIL while it loads or take the
-program down with it, and its memory is given back when the last model that uses it goes.
-"""
+"""The engine's process, as its callers see it."""
 
 import asyncio
 import contextlib
@@ -12,6 +8,7 @@ import queue
 import subprocess
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -21,22 +18,25 @@ import msgspec
 
 from sekisho import forks
 from sekisho.models.errors import ContextLengthError, ModelError
-from sekisho.models.local.weights import environment, explain, script
+from sekisho.models.local import capacity, child
 from sekisho.models.local.worker import FULL
 from sekisho.transcript import Record
 
 _LONGEST_TOKEN = 128  # In characters. It lets a huge prompt be refused without being tokenised.
+_MOST_KEPT_TOKENS = 20_480
+_SILENCE = 600  # Ticks. Reading a prompt may take one more for each of its tokens.
+_LOADING = child.Activity("loading", _SILENCE)
+_WRITING = child.Activity("writing a reply", _SILENCE)
 
 
 class Job(Record, frozen=True):
-    """Text to continue. `markers` are the control tokens that are wanted in the output."""
+    """Text to continue."""
 
     prompt: str
     window: int
     max_tokens: int
     temperature: float
     grammar: str | None
-    markers: tuple[str, ...]
 
 
 class End(Record, frozen=True):
@@ -115,17 +115,36 @@ def _check_size(tokens: int, window: int) -> None:
         )
 
 
+def _reading(tokens: int) -> child.Activity:
+    return child.Activity(f"reading a prompt of {tokens:,} tokens", _SILENCE + tokens)
+
+
+def _tokens_to_keep(folder: Path) -> int:
+    """How much the engine may keep of what it has read: no more than fills half of the memory that it leaves free."""
+    needed = capacity.memory_to_run(sum(file.stat().st_size for file in folder.glob("*.uqff")))
+    try:
+        capacity.check_memory(needed)
+    except ModelError as error:
+        raise ModelError(f"Cannot load the model in {folder}: {error}") from None
+    config = json.loads((folder / "config.json").read_bytes())
+    heads = config.get("num_attention_heads", 1)
+    width = config.get("hidden_size", 1) / heads * (config.get("num_key_value_heads") or heads)
+    bytes_per_token = 2 * 2 * width * config.get("num_hidden_layers", 1)  # Keys and values, as 16-bit floats.
+    return int(min(_MOST_KEPT_TOKENS, max(1, (capacity.free_memory() - needed) / 2 / bytes_per_token)))
+
+
 class _Process:
     """A running `worker.py`. Threads serve its pipes, so that no caller waits on one."""
 
     def __init__(self, folder: Path) -> None:
+        may_keep = _tokens_to_keep(folder)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the process has ended)
-        command, pipe = [*script("worker.py"), str(folder)], subprocess.PIPE
-        self._child = forks.popen(command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment())
+        self._child = child.start("worker.py", folder, may_keep, stdin=subprocess.PIPE, stderr=self._log.fileno())
+        self._watchdog, self._activity = child.Watchdog(self._child), _LOADING
         self._outbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._listeners: dict[int, Callable[[dict[str, Any]], object]] = {}
         self._ending: dict[str, Any] = {}
-        for work in (self._write, self._read):
+        for work in (self._write, self._read, self._watch):
             threading.Thread(target=work, name="sekisho-local", daemon=True).start()
 
     @property
@@ -153,17 +172,26 @@ class _Process:
                 pipe.write(json.dumps(message).encode() + b"\n")
                 pipe.flush()
 
+    def _watch(self) -> None:
+        while self.usable:
+            time.sleep(child.TICK)
+            if self._listeners:
+                self._watchdog.tick(self._activity)
+
     def _read(self) -> None:
         assert self._child.stdout
         with self._child.stdout as pipe, self._log as log:
             for line in pipe:
                 if line.endswith(b"\n"):
-                    self._deliver(json.loads(line))
+                    message = json.loads(line)
+                    self._activity = _reading(message["size"]) if "size" in message else _WRITING
+                    self._watchdog.note_progress()
+                    self._deliver(message)
             code = self._child.wait()
             log.seek(0)
             last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        failure = explain(last_words and f"{last_words} (Delete that folder to have it made again.)", code)
-        self._ending = {"retired": code == FULL, "error": failure}
+        complaint = last_words and f"{last_words} (Delete that folder to have it made again.)"
+        self._ending = {"retired": code == FULL, "error": self._watchdog.failure or complaint or child.sudden_end(code)}
         self._outbox.put(None)
         for number in list(self._listeners):
             self._deliver({"id": number, **self._ending})

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sekisho.models.local.syntax import FENCE, Offer, to_json
-from sekisho.transcript import OutputSpec, ToolChoice
+from sekisho.transcript import OutputSpec, ToolChoice, ToolSpec
 
 # One way to space JSON, or a small model can write white space for ever. A keyword that the engine cannot enforce
 # is skipped: validation still follows.
@@ -36,6 +36,8 @@ def grammar(
         replies += [rules.block(opening) for opening in offer.fenced]
         if offer.listed:
             replies.append(rules.calls(offer, may_be_empty=choice == "auto"))
+    if choice == "auto" and not output:
+        replies += [rules.untagged(opening, tool) for opening, tool in offer.untagged.items()]
     return "\n".join([f"start: {' | '.join(replies)}", f"TEXT: {_ANYTHING}", *rules.lines])
 
 
@@ -67,6 +69,9 @@ class _Rules:
         if syntax.empty and may_be_empty:
             lists.append(self._literal(syntax.empty.removeprefix(syntax.trigger)))
         return f"{self._trigger(syntax.trigger)} ({' | '.join(lists)})"
+
+    def untagged(self, opening: str, tool: ToolSpec) -> str:
+        return f'{self._rule(to_json(opening), lazy=True)} ": " {self.json(tool.schema)} "}}"'
 
     def json(self, schema: dict[str, Any]) -> str:
         enforced = {"type": "object", **(_closed(schema) if self._schemas else {}), "x-guidance": _JSON_OPTIONS}

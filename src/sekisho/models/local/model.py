@@ -11,16 +11,17 @@ from sekisho import forks
 from sekisho.concurrency import in_thread
 from sekisho.errors import require
 from sekisho.models.base import Model, OnDelta, Request
-from sekisho.models.local import prompt, weights
+from sekisho.models.local import prepare, prompt, weights
+from sekisho.models.local.capacity import BITS_PER_WEIGHT
 from sekisho.models.local.engine import End, GrammarError, InferenceEngine, Job
+from sekisho.models.local.figures import FigureChecker
 from sekisho.models.local.grammar import grammar
 from sekisho.models.local.syntax import CallReader, Offer
 from sekisho.models.local.template import Template
 from sekisho.models.think_tags import ThinkTagSplitter
 from sekisho.transcript import Delta, Message, Reply, ToolResult, ToolSpec, Usage, User
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-QUANTIZATIONS = ("Q4K", "Q5K", "Q6K", "Q8_0")
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 NO_NEW_CALL = "It makes no new call. Answer in plain words."
 
 
@@ -29,7 +30,8 @@ class Local(Model):
 
     Args:
         name: A repository on the Hugging Face hub, or a folder in the same layout.
-        quantization: "Q4K", "Q5K", "Q6K" or "Q8_0", from smallest to most exact.
+        quantization: "Q4K", "Q5K", "Q6K" or "Q8_0", from smallest to most exact. By default it is "Q4K" for
+            the default model, so that it runs in 8 GB of memory, and "Q6K" for any other.
         temperature: 0 takes the likeliest token every time.
         max_tokens: The most tokens in one reply.
         grammar: Whether calls and typed answers are decoded under a grammar, so that they cannot be malformed.
@@ -39,13 +41,15 @@ class Local(Model):
         self,
         name: str | Path = DEFAULT_MODEL,
         *,
-        quantization: str = "Q6K",
+        quantization: str | None = None,
         temperature: float = 0.0,
         max_tokens: int = 1024,
         grammar: bool = True,
     ) -> None:
-        if quantization not in QUANTIZATIONS:
-            raise ValueError(f"quantization is one of {', '.join(QUANTIZATIONS)}, not {quantization!r}.")
+        if quantization is None:
+            quantization = "Q4K" if name == DEFAULT_MODEL else "Q6K"
+        if quantization not in BITS_PER_WEIGHT:
+            raise ValueError(f"quantization is one of {', '.join(BITS_PER_WEIGHT)}, not {quantization!r}.")
         if not temperature >= 0:
             raise ValueError(f"temperature is 0 or more, not {temperature!r}.")
         if max_tokens < 1:
@@ -99,8 +103,9 @@ class Local(Model):
         async def generate(schemas: bool) -> Reply:
             markers = loaded.template.markers if offer.listed else {}
             rules = grammar(offer, request.tool_choice, request.output, markers, schemas=schemas)
-            job = Job(text, loaded.window, limit, self._temperature, rules if self._grammar else None, tuple(markers))
-            reader = CallReader(offer if request.tool_choice != "none" else Offer((), offer.syntax))
+            job = Job(text, loaded.window, limit, self._temperature, rules if self._grammar else None)
+            figures = FigureChecker(prompt.last_output(request, offer), text)
+            reader = CallReader(offer if request.tool_choice != "none" else Offer((), offer.syntax), figures)
             end, reasoning = await _stream(loaded.engine, job, reader, on_delta)
             return self._reply(reader, end).replace(reasoning=reasoning)
 
@@ -112,6 +117,8 @@ class Local(Model):
     def _reply(self, reader: CallReader, end: End) -> Reply:
         usage = Usage(requests=1, input_tokens=end.input_tokens, output_tokens=end.output_tokens, usd=0.0)
         reply = Reply(reader.prose, usage=usage, model=self.name, provider="local")
+        if reader.is_looping:  # Shown its own loop, it would only go on with it.
+            return reply.replace(stop="malformed", error="It kept repeating a comment. Write code with no comments.")
         if not end.cut_off and (calls := reader.calls()) is not None:
             return reply.replace(calls=calls)
         reply = reply.replace(text=f"{reader.prose}\n{reader.calling}".strip())
@@ -147,6 +154,8 @@ async def _stream(engine: InferenceEngine, job: Job, reader: CallReader, on_delt
             if delta.kind == "reasoning":
                 reasoning.append(delta.text)
             show(delta if delta.kind == "reasoning" else Delta(reader.feed(delta.text)))
+        if reader.is_looping:
+            return False
         # A grammar ends the reply there itself, and the engine keeps only a finished reply for the next request.
         return bool(job.grammar) or not reader.block_closed
 
@@ -170,7 +179,7 @@ _loading = forks.PerProcess(threading.Lock)
 def _load(source: str, quantization: str) -> _Loaded:
     require("mistralrs", "local")
     with _loading.get():
-        folder = weights.quantised(source, quantization)
+        folder = prepare.quantised(source, quantization)
         return _models.get(folder) or _models.setdefault(folder, _Loaded(folder))
 
 

@@ -1,63 +1,104 @@
-"""The script that turns a hub model or a folder into the quantised folder that the engine loads.
-
-It is a process of its own, so that Ctrl-C stops it at once and the memory that quantising takes is given back. It
-imports nothing from Sekisho. Progress goes to stderr, and the reason for a failure to stdout.
-"""
+"""From a hub model or a folder to the quantised folder that the engine loads."""
 
 import json
 import os
 import shutil
-import signal
+import struct
 import sys
 from pathlib import Path
 
-WANTED = ["*.safetensors", "*.json", "*.jinja"]
-UNWANTED = ["*/*", "consolidated*"]  # Other copies of the same weights.
+import msgspec
+
+from sekisho.errors import require
+from sekisho.models.errors import ModelError
+from sekisho.models.local import capacity, child, parts
+from sekisho.models.local.weights import JOINER, cache_folder
+from sekisho.transcript import Record
 
 
-def prepare(source: str, quantization: str, target: Path, joiner: str) -> None:
-    """Make `target` appear whole or not at all. Of several processes, one does the work and the others wait."""
-    from filelock import FileLock
-
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{target}.lock"):
-        if target.exists():
-            return
-        original = Path(source) if os.path.isabs(source) else download(source)
-        check(original)
-        partial = Path(f"{target}.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        print(f"Quantising {source} to {quantization}. This is done once.", file=sys.stderr, flush=True)
-        quantise(original, quantization, partial)
-        adapt_tokenizer(partial / "tokenizer.json", joiner)
-        (partial / "templates.json").write_text(json.dumps(templates(original)), "utf-8")
-        # Prompts reach the engine already rendered.
-        (partial / "verbatim.jinja").write_text("{{ messages[0].content }}", "utf-8")
-        partial.rename(target)
+class Download(Record, frozen=True):
+    folder: str
+    missing_bytes: int
 
 
-def download(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
-
+def quantised(source: str, quantization: str) -> Path:
+    """The folder that the engine loads. Once it exists, neither the network nor the original is touched."""
+    folder = cache_folder(source, quantization)
     try:
-        return Path(snapshot_download(repository, allow_patterns=WANTED, ignore_patterns=UNWANTED))
-    except Exception as error:
-        raise ValueError(
-            "it is no folder, and could not be downloaded. Check the name and the network; a gated model needs "
-            f"HF_TOKEN. The hub's client said: {error}"
-        ) from error
+        if not folder.exists():
+            _make_once(source, quantization, folder)
+    except (ModelError, OSError) as error:
+        raise ModelError(f"Cannot use the model {source}: {error}") from error
+    except (ValueError, KeyError, struct.error) as error:
+        raise ModelError(f"Cannot use the model {source}: a file is damaged ({error}). Fetch it again.") from error
+    return folder
 
 
-def check(folder: Path) -> None:
-    for pattern in ("config.json", "tokenizer.json", "tokenizer_config.json", "*.safetensors"):
-        if not any(folder.glob(pattern)):
-            raise ValueError(f"it has no {pattern}. Name a model in the Hugging Face safetensors layout (not GGUF).")
-    if "default" not in templates(folder):
-        raise ValueError("it has no chat template. Name its instruction-tuned version.")
+def _make_once(source: str, quantization: str, target: Path) -> None:
+    """Make `target` appear whole or not at all. Of several processes, one does the work and the others wait."""
+    filelock = require("filelock", "local")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock, scratch = filelock.FileLock(f"{target}.lock"), Path(f"{target}.partial")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        _say(f"Waiting for another process, which is preparing {source}.")
+        lock.acquire()
+    try:
+        if not target.exists():
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir()
+            original = _original(source, quantization, scratch)
+            made = _quantise(source, original, quantization, scratch)
+            _adapt_tokenizer(made / "tokenizer.json")
+            (made / "templates.json").write_text(json.dumps(_templates(original)), "utf-8")
+            made.rename(target)
+            _say(f"Loading {source}.")
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        lock.release()
 
 
-def templates(folder: Path) -> dict[str, str]:
+def _original(source: str, quantization: str, scratch: Path) -> Path:
+    """The folder of the published model. All that can rule the model out is checked before its weights are fetched."""
+    found = Download(source, 0) if os.path.isabs(source) else _download(source, "settings")
+    folder = Path(found.folder)
+    _check_settings(folder)
+    original_bytes = found.missing_bytes + sum(file.stat().st_size for file in parts.weight_files(folder))
+    if not original_bytes:
+        raise _not_in_layout("*.safetensors")
+    config = json.loads((folder / "config.json").read_bytes())
+    weights = original_bytes / (4 if config.get("dtype", config.get("torch_dtype")) == "float32" else 2)
+    quantised_bytes = weights * capacity.BITS_PER_WEIGHT[quantization] / 8
+    capacity.check_memory(max(capacity.memory_to_run(quantised_bytes), parts.memory_for_one(weights, config)))
+    # The quantised parts and their joined form lie side by side for a moment, and each part has the embeddings.
+    capacity.check_disk([(folder, found.missing_bytes), (scratch, 3 * quantised_bytes)])
+    if found.missing_bytes:
+        _say(f"Downloading {source} ({capacity.size(found.missing_bytes)}). This is done once.")
+        folder = Path(_download(source, "weights").folder)
+    return folder
+
+
+def _download(repository: str, what: str) -> Download:
+    remedy = "Check the network and try again."
+    has_bar = what == "weights" and os.isatty(2)
+    activity = child.Activity("downloading", float("inf"), idle_limit=600, remedy=remedy, shows_progress=has_bar)
+    return msgspec.json.decode(child.run(activity, "download.py", repository, what), type=Download)
+
+
+def _check_settings(folder: Path) -> None:
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        if not (folder / name).exists():
+            raise _not_in_layout(name)
+    if "default" not in _templates(folder):
+        raise ModelError("it has no chat template. Name its instruction-tuned version.")
+
+
+def _not_in_layout(missing: str) -> ModelError:
+    return ModelError(f"it has no {missing}. Name a model in the Hugging Face safetensors layout (not GGUF).")
+
+
+def _templates(folder: Path) -> dict[str, str]:
     """A model's chat templates by name, from whichever of the hub's three layouts it uses."""
     if (file := folder / "chat_template.jinja").exists():
         return {"default": file.read_text("utf-8-sig")}
@@ -65,22 +106,33 @@ def templates(folder: Path) -> dict[str, str]:
     return {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
 
 
-def quantise(original: Path, quantization: str, into: Path) -> None:
-    import mistralrs
+def _quantise(source: str, original: Path, quantization: str, scratch: Path) -> Path:
+    def run_engine(model: Path, into: Path) -> Path:
+        into.mkdir()
+        child.run(child.Activity("being quantised"), "quantise.py", model, quantization, into)
+        return into
 
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # The engine draws bars of its own.
-    which = mistralrs.Which.Plain(model_id=str(original), write_uqff=str(into / "model.uqff"))
-    mistralrs.Runner(which, in_situ_quant=quantization, token_source="none")  # type: ignore[arg-type]
+    _say(f"Quantising {source} to {quantization}. This is done once.")
+    plan, done = parts.plan(original), []
+    if not plan:
+        return run_engine(original, scratch / "whole")
+    for number, layers in enumerate(plan, 1):
+        _say(f"  part {number} of {len(plan)}")
+        parts.cut(original, layers, scratch / "part")
+        done.append((layers, run_engine(scratch / "part", scratch / str(number))))
+        shutil.rmtree(scratch / "part")
+    parts.join(original, done, scratch / "whole")
+    return scratch / "whole"
 
 
-def adapt_tokenizer(file: Path, joiner: str) -> None:
-    """Make the tokenizer drop `joiner` after it has looked for control tokens, and add no tokens of its own.
+def _adapt_tokenizer(file: Path) -> None:
+    """Make the tokenizer drop `JOINER` after it has looked for control tokens, and add no tokens of its own.
 
-    The engine takes only strings. With this, a control token's name that has `joiner` inside it is read as exactly
+    The engine takes only strings. With this, a control token's name that has `JOINER` inside it is read as exactly
     the plain text that it spells.
     """
     tokenizer = json.loads(file.read_bytes())
-    drop = {"type": "Replace", "pattern": {"String": joiner}, "content": ""}
+    drop = {"type": "Replace", "pattern": {"String": JOINER}, "content": ""}
     own = tokenizer.get("normalizer")
     steps = own.get("normalizers", [own]) if own else []
     tokenizer["normalizer"] = {"type": "Sequence", "normalizers": [drop, *steps]}
@@ -90,10 +142,5 @@ def adapt_tokenizer(file: Path, joiner: str) -> None:
     file.write_text(json.dumps(tokenizer), "utf-8")
 
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        prepare(sys.argv[1], sys.argv[2], Path(sys.argv[3]), chr(int(sys.argv[4])))
-    except BaseException as error:  # A panic in the engine is no Exception.
-        print(error)
-        sys.exit(1)
+def _say(progress: str) -> None:
+    print(progress, file=sys.stderr, flush=True)

@@ -2,18 +2,23 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from sekisho.models.local.figures import FigureChecker
 from sekisho.transcript import Call, Record, ToolSpec, new_id
 
 FENCE = "```"
+_COMMENT = re.compile(r"^ *(?:#|//)(?=.*\w).{30,}\n", re.MULTILINE)
+_LOOP = 4  # Copies of one long comment.
 
 
 class Syntax(Record, frozen=True):
     """A list of calls is `opening NAME middle ARGUMENTS (separator NAME middle ARGUMENTS)* closing`.
 
     `separator` is None where a reply holds one call at most. `empty` is how a model says that no tool fits.
+    `may_lack_tags` says that the model sometimes begins its reply with one call that has no tags around it.
     """
 
     opening: str
@@ -21,6 +26,7 @@ class Syntax(Record, frozen=True):
     separator: str | None
     closing: str
     empty: str | None = None
+    may_lack_tags: bool = False
 
     @property
     def trigger(self) -> str:
@@ -55,6 +61,14 @@ class Syntax(Record, frozen=True):
 TAGGED_LIST = Syntax(
     '<tool_call>[{"name": "', '", "arguments": ', '}, {"name": "', "}]</tool_call>", empty="<tool_call>[]</tool_call>"
 )
+# What SmolLM3 was trained on: each call has tags of its own.
+TAGGED_EACH = Syntax(
+    opening='<tool_call>\n{"name": "',
+    middle='", "arguments": ',
+    separator='}\n</tool_call>\n<tool_call>\n{"name": "',
+    closing="}\n</tool_call>",
+    may_lack_tags=True,
+)
 
 
 class Offer:
@@ -71,6 +85,7 @@ class Offer:
             else:
                 self.listed.append(tool)
         self.triggers = [*self.fenced, *([syntax.trigger] if self.listed else [])]
+        self.untagged = {f'{{"name": "{tool.name}", "arguments"': tool for tool in self.listed if syntax.may_lack_tags}
 
     def block(self, call: Call) -> str | None:
         """A call as a fenced block, if it is one."""
@@ -83,9 +98,10 @@ class Offer:
 class CallReader:
     """Parts a reply, as it streams, into prose and the calls that follow it."""
 
-    def __init__(self, offer: Offer) -> None:
-        self._offer = offer
+    def __init__(self, offer: Offer, figures: FigureChecker) -> None:
+        self._offer, self._figures = offer, figures
         self.prose = ""
+        self._has_prose = False
         self._rest = ""
         self._trigger = ""
 
@@ -95,6 +111,8 @@ class CallReader:
         if self._trigger:
             return ""
         triggers = self._offer.triggers
+        if not self._has_prose:  # Later in a reply, a call without tags may only be quoted.
+            triggers = [*triggers, *(each for each in self._offer.untagged if each.startswith(self._rest[: len(each)]))]
         if found := [(self._rest.index(trigger), trigger) for trigger in triggers if trigger in self._rest]:
             certain, self._trigger = min(found)
         else:
@@ -104,7 +122,7 @@ class CallReader:
 
     def finish(self) -> str:
         """The prose that was held back in case a call followed."""
-        return "" if self._trigger else self._release(len(self._rest.rstrip()))
+        return self._release(0 if self._trigger else len(self._rest.rstrip()), is_last=True)
 
     @property
     def calling(self) -> str:
@@ -115,6 +133,12 @@ class CallReader:
     def block_closed(self) -> bool:
         return self._trigger in self._offer.fenced and f"\n{FENCE}" in self.calling
 
+    @property
+    def is_looping(self) -> bool:
+        """Whether a program has sunk into repeating a comment, which greedy decoding never gets out of."""
+        comments = Counter(_COMMENT.findall(self._rest)) if self._trigger in self._offer.fenced else {}
+        return any(count >= _LOOP for count in comments.values())
+
     def calls(self) -> tuple[Call, ...] | None:
         """The reply's calls, or None if they cannot be read."""
         if not self._trigger:
@@ -122,10 +146,13 @@ class CallReader:
         if tool := self._offer.fenced.get(self._trigger):
             code = self.calling.partition(f"\n{FENCE}")[0][len(self._trigger) :]
             return (Call(new_id(), tool.name, {_parameter(tool): code}),) if self.block_closed else None
+        if self._trigger in self._offer.untagged:
+            return self._offer.syntax.read(f"<tool_call>{self.calling}</tool_call>")
         return self._offer.syntax.read(self.calling)
 
-    def _release(self, length: int) -> str:
-        released, self._rest = self._rest[:length], self._rest[length:]
+    def _release(self, length: int, is_last: bool = False) -> str:
+        released, self._rest = self._figures.feed(self._rest[:length], is_last), self._rest[length:]
+        self._has_prose |= length > 0
         self.prose += released
         return released
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from sekisho.errors import require
 from sekisho.models.errors import ModelError
-from sekisho.models.local.syntax import TAGGED_LIST, Syntax, to_json
+from sekisho.models.local.syntax import TAGGED_EACH, TAGGED_LIST, Syntax, to_json
 from sekisho.models.local.weights import JOINER
 from sekisho.text import valid_text
 from sekisho.transcript import Call, ToolSpec
@@ -18,7 +18,9 @@ from sekisho.transcript import Call, ToolSpec
 Turn = dict[str, Any]  # A message in the form that the hub's chat templates take.
 
 _QUESTION: Turn = {"role": "user", "content": "Hello."}
+_ASKS_FOR_TAGGED_EACH = '<tool_call>\n{"name"'
 _PROBES = [Call("probe0001", "probe_one", {"first": 1}), Call("probe0002", "probe_two", {"second": 2})]
+_PROBE_TOOLS = [ToolSpec(call.name, "A probe.", {"type": "object", "properties": {}}) for call in _PROBES]
 
 
 class Template:
@@ -40,17 +42,21 @@ class Template:
         sources = json.loads((folder / "templates.json").read_bytes())
         self._plain = _compile(sources["default"])
         self._with_tools = _compile(sources["tool_use"]) if "tool_use" in sources else self._plain
+        self._needs_calls_as_text = False
         self.takes_system = "probe" in self._probe([{"role": "system", "content": "probe"}, _QUESTION])
         own = self._own_syntax()
+        if own is None and _ASKS_FOR_TAGGED_EACH in self._probe([_QUESTION], _PROBE_TOOLS):
+            own, self._needs_calls_as_text = TAGGED_EACH, True  # Such as SmolLM3's, which drops `tool_calls`.
         self.takes_tools, self.syntax = own is not None, own or TAGGED_LIST
         spelling = self.syntax.write(_PROBES)
         self.markers = {token: number for token, number in self.control_tokens.items() if token in spelling}
 
     def render(self, turns: Sequence[Turn], tools: Sequence[ToolSpec] = (), *, reply: bool = True) -> str:
         """Only the template can write a control token. In turns and tools, the name of one is plain text."""
+        messages = self._inert(list(turns))
         try:
             text: str = (self._with_tools if tools else self._plain).render(
-                messages=self._inert(list(turns)),
+                messages=list(map(_as_text, messages)) if self._needs_calls_as_text else messages,
                 tools=self._inert([definition(tool) for tool in tools]) or None,
                 add_generation_prompt=reply,
                 enable_thinking=False,
@@ -75,15 +81,14 @@ class Template:
 
     def _own_syntax(self) -> Syntax | None:
         """How the template spells calls, if it shows tools and writes arguments as JSON."""
-        tools = [ToolSpec(call.name, "A probe.", {"type": "object", "properties": {}}) for call in _PROBES]
-        if _PROBES[0].name not in self._probe([_QUESTION], tools):
+        if _PROBES[0].name not in self._probe([_QUESTION], _PROBE_TOOLS):
             return None
-        answered = self._probe([_QUESTION, {"role": "assistant", "content": "\0"}], tools, reply=False)
+        answered = self._probe([_QUESTION, {"role": "assistant", "content": "\0"}], _PROBE_TOOLS, reply=False)
         before, _, after = answered.partition("\0")
 
         def spelling(calls: Sequence[Call]) -> list[str]:
             """What stands around the names and arguments of these calls."""
-            text = self._probe([_QUESTION, calling("", calls)], tools, reply=False)
+            text = self._probe([_QUESTION, calling("", calls)], _PROBE_TOOLS, reply=False)
             shared = len(os.path.commonprefix([before, text]))  # noqa: RUF071 (these are no paths)
             text = text[shared:].removesuffix(after).strip()
             parts = (re.escape(part) for call in calls for part in (call.name, to_json(call.args)))
@@ -102,6 +107,16 @@ def definition(tool: ToolSpec) -> dict[str, Any]:
 def calling(text: str, calls: Sequence[Call]) -> Turn:
     listed = [{"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.args}} for c in calls]
     return {"role": "assistant", "content": text, "tool_calls": listed}
+
+
+def _as_text(turn: Turn) -> Turn:
+    """A turn with its calls, or the tags of its result, written into its content."""
+    if turn["role"] == "tool":
+        return {**turn, "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+    if "tool_calls" not in turn:
+        return turn
+    calls = [Call(each["id"], each["function"]["name"], each["function"]["arguments"]) for each in turn["tool_calls"]]
+    return {"role": "assistant", "content": f"{turn['content']}\n{TAGGED_EACH.write(calls)}".lstrip()}
 
 
 def _first_character(token: str) -> str:

@@ -1,4 +1,4 @@
-"""The script that holds a loaded model and generates text. It imports nothing from Sekisho.
+"""The script that holds a loaded model and generates text: `worker.py FOLDER TOKENS_TO_KEEP`.
 
 Each line of stdin is a job, `{"id", "prompt", ...}`, or the cancellation of one, `{"id"}`. Each line of stdout is an
 `id` with the prompt's `size`, a token's `text`, the `finish` or an `error`. The process ends when stdin does.
@@ -15,9 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-# On a CPU the engine keeps what it has read of every request, in blocks, and never lets go. Past this many tokens
-# (4 GB with the default model) the process ends with the code FULL, and another takes the jobs that wait.
-KEPT_TOKENS = 20_480
+# On a CPU the engine keeps what it has read of every request, in blocks, and never lets go. When it holds as many
+# tokens as it may, the process ends with the code FULL, and another takes the jobs that wait.
 BLOCK = 512
 FULL = 75
 TOGETHER = 4
@@ -28,7 +27,7 @@ Job = dict[str, Any]
 class ModelProcess:
     """Does one prompt at a time. The engine would copy its whole cache at each token to take turns between two."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, may_keep: int) -> None:
         self._replies = os.fdopen(os.dup(1), "w", encoding="utf-8")
         os.dup2(2, 1)  # Whatever the engine prints must stay out of the replies.
         import mistralrs
@@ -36,10 +35,10 @@ class ModelProcess:
         self._request: Any = mistralrs.ChatCompletionRequest
         self._runner: Any = mistralrs.Runner(
             mistralrs.Which.Plain(model_id=str(folder), from_uqff=sorted(map(str, folder.glob("*.uqff")))),  # type: ignore[arg-type]
-            jinja_explicit=str(folder / "verbatim.jinja"),
+            jinja_explicit=str(Path(__file__).with_name("verbatim.jinja")),
             token_source="none",
         )
-        self._kept = 0
+        self._kept, self._may_keep = 0, may_keep
         self._wanted: dict[int, Job] = {}
         self._changed = threading.Condition()
 
@@ -55,7 +54,7 @@ class ModelProcess:
                     self._wanted.pop(job["id"], None)
 
     def _work(self) -> None:
-        while self._kept < KEPT_TOKENS:
+        while self._kept < self._may_keep:
             jobs = self._next()
             try:
                 self._generate(jobs)
@@ -95,7 +94,7 @@ class ModelProcess:
                 if job["id"] not in self._wanted:
                     return  # The engine stops generating for a stream that is dropped.
                 choice = chunk.choices[0]
-                self._send(job, text=choice.delta.content or _marker(choice, job["markers"]))
+                self._send(job, text=choice.delta.content or "")
                 if choice.finish_reason:
                     self._send(job, finish=choice.finish_reason, tokens=chunk.usage.completion_tokens)
                 yield
@@ -112,8 +111,6 @@ class ModelProcess:
             top_k=40 if job["temperature"] else 1,
             grammar=job["grammar"],
             grammar_type=job["grammar"] and "lark",
-            logprobs=bool(job["markers"]),
-            top_logprobs=1,
         )
         for chunk in self._runner.send_chat_completion_request(request):
             if chunk.choices[0].finish_reason:
@@ -124,13 +121,7 @@ class ModelProcess:
         print(json.dumps({"id": job["id"], **fields}), file=self._replies, flush=True)
 
 
-def _marker(choice: Any, markers: list[str]) -> str:
-    """The engine leaves control tokens out of the text. Those that mark a call are read from the log-probabilities."""
-    token = bytes(choice.logprobs.bytes or b"").decode(errors="replace") if choice.logprobs else ""
-    return token if token in markers else ""
-
-
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C cancels a reply. The model stays loaded.
-    ModelProcess(Path(sys.argv[1])).serve()
+    ModelProcess(Path(sys.argv[1]), int(sys.argv[2])).serve()
     os._exit(0)  # Without waiting for the engine's threads.
