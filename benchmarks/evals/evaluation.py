@@ -19,14 +19,14 @@ Outcome = dict[str, Any]  # The measures of one trial, by name.
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Every row is tried in two arms: the baseline, then the one with the runtime's help.
+    """Every row is tried in each arm: the baseline, if there is one, and then with all the runtime's help.
 
     `measures` name the outcomes that are reported. They are booleans, or else counts. `reply_tokens` is the
     most that the embedded model may write in one reply, in either arm.
     """
 
     name: str
-    arms: tuple[str, str]
+    arms: tuple[str, ...]
     measures: tuple[str, ...]
     rows: Callable[[Path], list[Row]]
     trial: Callable[[Model, Row, str], Awaitable[Outcome]]

@@ -23,7 +23,7 @@ def rows(data: Path) -> list[Row]:
 
 async def trial(model: Model, row: Row, arm: str) -> Outcome:
     sandboxes = [Python()] if arm == "with the sandbox" else []
-    agent = Agent(model, instructions=INSTRUCTIONS[arm], tools=sandboxes, budget=Budget(steps=STEPS[arm]))
+    agent = Agent(model, instructions=INSTRUCTIONS[arm], tools=sandboxes, budget=Budget(steps=STEPS[arm]), retries=0)
     try:
         result = await agent.arun(row["input"])
     finally:

@@ -4,26 +4,26 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from benchmarks.evals.evaluation import SAMPLE, Evaluation, Results
+from benchmarks.evals.evaluation import Evaluation, Outcome
 
 Z = statistics.NormalDist().inv_cdf(0.975)
 
+Titled = tuple[str, dict[str, Outcome]]  # A column's title, and its outcomes by row.
 
-def table(evaluation: Evaluation, results: Results) -> str:
-    """Only rows that both arms have finished count, so the arms are compared on the same questions."""
-    baseline, helped = (results.by_arm.get(arm, {}) for arm in evaluation.arms)
-    rows = [row for row in baseline if row in helped]
-    title = f"**{evaluation.name}**, n = {len(rows)}" + (f" of {SAMPLE} (unfinished)" if len(rows) < SAMPLE else "")
+
+def table(evaluation: Evaluation, columns: Sequence[Titled]) -> str:
+    """Only rows that every column has finished count, so they are compared on the same questions."""
+    rows = [row for row in columns[0][1] if all(row in outcomes for _, outcomes in columns)]
+    title = f"**{evaluation.name}**, n = {len(rows)}"
     if len(rows) < 2:
         return title
-    lines = [title, "", f"| | {' | '.join(evaluation.arms)} | p |", "|---|---|---|---|"]
+    lines = [["", *(name for name, _ in columns), "p"], ["---"] * (len(columns) + 2)]
     for measure in evaluation.measures:
-        first, second = ([arm[row][measure] for row in rows] for arm in (baseline, helped))
-        if isinstance(first[0], bool):
-            lines.append(f"| {measure} | {_share(first)} | {_share(second)} | {mcnemar(first, second):.2g} |")
-        else:
-            lines.append(f"| {measure} | {_mean(first)} | {_mean(second)} | |")
-    return "\n".join(lines)
+        values = [[outcomes[row][measure] for row in rows] for _, outcomes in columns]
+        is_share = isinstance(values[0][0], bool)
+        p = f"{mcnemar(*values):.2g}" if is_share and len(values) == 2 else ""
+        lines.append([measure, *map(_share if is_share else _mean, values), p])
+    return "\n".join([title, "", *(f"| {' | '.join(cells)} |" for cells in lines)])
 
 
 def wilson(successes: int, trials: int) -> tuple[float, float]:

@@ -1,0 +1,38 @@
+"""The evaluations' own machinery, with scripted models."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.evals import __main__ as command
+from benchmarks.evals.two_actions import TWO_ACTIONS
+from sekisho.models import ModelError
+from sekisho.testing import ScriptedModel, call
+
+ROWS = TWO_ACTIONS.sample(Path(), development=False)
+
+
+def script(row, *values):
+    (look_up, _, person), (act, _, value) = row["look_up"], row["act"]
+    return [call(look_up, **{person: row["person"]}), *(call(act, **{value: each}) for each in values), "Done."]
+
+
+@pytest.mark.parametrize(
+    ("values", "right", "invented"), [([ROWS[0]["value"]], True, False), ([], False, False), (["X1"], False, True)]
+)
+async def test_two_actions_are_judged_by_what_the_tools_did(values, right, invented):
+    outcome = await TWO_ACTIONS.trial(ScriptedModel(*script(ROWS[0], *values)), ROWS[0], TWO_ACTIONS.arms[0])
+    assert (outcome["right"], outcome["looked up"], outcome["invented an id"]) == (right, True, invented)
+
+
+def test_a_comparison_that_was_stopped_goes_on_from_its_finished_rows(tmp_path, monkeypatch, capsys):
+    first, second = (script(row, row["value"]) for row in ROWS[:2])
+    models = {"good": ScriptedModel(*first, *second), "idle": ScriptedModel("No.", ModelError("Stopped."), "No.")}
+    monkeypatch.setattr(command, "resolve", models.get)
+    options = ["two-actions", "--model", "good", "--against", "idle", "--rows", "2", "--out", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["evals", *options])
+    with pytest.raises(ModelError):
+        command.main()
+    command.main()
+    assert "| right | 0% (0–66) | 100% (34–100) | 0.5 |" in capsys.readouterr().out
