@@ -183,7 +183,7 @@ def test_a_run_that_paused_under_format_1_is_answered_by_its_calls_id(sekisho, m
     Path("old.py").write_text("from tests.journal.shop import shop\nagent = shop(None, [])")
     sekisho("runs", "--import", ROOT / "tests/journal/formats/1/paused.jsonl")
     (asked,) = sekisho("show", "paused", "--json").json["pending"]
-    approve, _ = remedies(sekisho("show", "paused").out)
+    approve = remedies(sekisho("show", "paused").out)[0][:4]
     assert approve[-1] == asked["id"] == asked["question_id"]
     for command in (approve if named else approve[:-1], approve):
         ran = sekisho(*command, "--agent", "old.py", "--json").json
