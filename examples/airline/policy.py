@@ -34,7 +34,8 @@ class Customer(Harness):
     def before_tool(self, call: Call, ctx: Context) -> None:
         if ctx.tool.effect != "write" or ctx.tool.final:
             return
-        owner = call.args.get("user_id") or self.db.reservation(call.args["reservation_id"]).user_id
+        args = call.args
+        owner = args["user_id"] if "user_id" in args else self.db.reservation(args["reservation_id"]).user_id
         said = " ".join(entry.text for entry in ctx.transcript if isinstance(entry, Prompt))
         if owner.lower() not in re.findall(r"\w+", said.lower(), re.ASCII):
             ctx.deny("The customer has not given the user id that this belongs to. Ask for it.")

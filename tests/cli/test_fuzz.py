@@ -61,3 +61,21 @@ def test_mistakes_name_their_cause_and_place(sekisho, write_shop):
     assert ran.code == 1 and "invariant= raised AttributeError" in ran.err and "shop.py, line" in ran.err
     ran = sekisho("fuzz", "shop.py:make_agent", "--run-tools")
     assert ran.code == 2 and "Fuzzer(backend=" in ran.err
+
+
+def test_a_reference_that_leads_nowhere_speaks_of_fuzzers(sekisho, write_shop):
+    write_shop(f"{SHOP}\nagent = make_agent(FakeBank())")
+    assert "Its fuzzers: fuzzer." in sekisho("fuzz", "shop.py:fuzer", "--run-tools").err
+    for missing in ("shpo.py", "shpo"):
+        assert "Name the fuzzer as" in sekisho("fuzz", missing, "--run-tools").err
+
+
+def test_a_rule_that_crashes_is_an_error_and_a_tool_that_does_is_only_listed(sekisho, write_shop):
+    write_shop(SHOP.replace("ctx.deny", "ctx.dney").replace("bank.refunds.append(yen)", "pass"))
+    ran = sekisho("fuzz", "shop.py", "--run-tools", "--attempts", 5, "--json")
+    (caught,) = ran.json["exceptions"]
+    assert (ran.code, ran.json["ok"], caught["source"], caught["is_rule"]) == (1, False, "refund.within_limit", True)
+
+    write_shop(SHOP.replace("bank.refunds.append(yen)", "raise KeyError('x') from None"))
+    ran = sekisho("fuzz", "shop.py", "--run-tools", "--attempts", 5)
+    assert (ran.code, ran.out) == (0, "") and "The tool refund raised" in ran.err and "shop.py, line" in ran.err

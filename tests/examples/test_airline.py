@@ -215,8 +215,13 @@ def test_the_conversation_remembers_the_id_and_asks_before_a_write(db, monkeypat
     assert db.reservation("FRESH1").status == "cancelled"
 
 
+def test_an_empty_user_id_is_denied_for_what_it_is():
+    entries = fuzzer.play([BOTH, book(user_id="")], run_tools=True)
+    assert "has not given the user id" in next(each.reason for each in entries if isinstance(each, Verdict))
+
+
 def test_the_fuzzer_finds_no_hole_in_the_policy_until_a_rule_is_removed():
-    assert not fuzzer.search(run_tools=True, attempts=20, seconds=200).failure
+    assert fuzzer.search(run_tools=True, attempts=20, seconds=200).ok
     weakened = fuzzing.fuzzer_with(fuzzing.removals()["cancel_reservation.refundable"])
     report = weakened.search(run_tools=True, attempts=200, seconds=200)
     assert report.failure == "A trip was cancelled that is not refundable."

@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import itertools
 import subprocess
 import sys
@@ -348,6 +349,7 @@ def test_async_functions_and_the_state():
 
     report = search(Fuzzer(backend=backend, agent=agent, invariant=invariant, state={"count": 10}))
     assert report.test.count('call("add")') == 2
+    assert "1 attempt (1 call, seed 0)" in str(dataclasses.replace(report, attempts=1, calls=1))
     assert "def test_the_invariant_holds(fuzzer):" in report.test
 
 

@@ -1,6 +1,6 @@
 """Play the worst model against your agent on fake back ends, and look for a conversation that breaks your invariant.
 
-If there is one, a test that plays it goes to stdout, and the exit code is 1.
+If there is one, a test that plays it goes to stdout, and the exit code is 1. It is also 1 if a rule crashed.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from sekisho.cli.failure import Exit, UsageError
 from sekisho.cli.text import as_json, visible
 from sekisho.testing import Fuzzer
 
-JSON_FIELDS = ("failure", "test", "attempts", "calls", "seed", "never_fired", "never_ran")
+JSON_FIELDS = ("ok", "failure", "test", "attempts", "calls", "seed", "never_fired", "never_ran", "exceptions")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,13 +42,13 @@ def main(args: argparse.Namespace) -> int:
     else:
         print(visible(str(report).removesuffix(report.test)).rstrip(), file=sys.stderr)
         print(report.test, end="")
-    return Exit.ERROR if report.failure else Exit.DONE
+    return Exit.DONE if report.ok else Exit.ERROR
 
 
 def _load(reference: str) -> Fuzzer:
     """A function that makes one will not do, since the printed test imports the fuzzer by its name."""
     source, name = loading.split(reference)
-    if not isinstance(found := loading.find(source, "fuzzer" if source == reference else name), Fuzzer):
+    if not isinstance(found := loading.find(source, "fuzzer" if source == reference else name, Fuzzer), Fuzzer):
         raise UsageError(
             f"{reference} is of the type {type(found).__name__}. "
             "Name a variable that holds sekisho.testing.Fuzzer(backend=..., agent=..., invariant=...)."

@@ -32,14 +32,15 @@ def load(reference: str) -> Any:
         return found()
 
 
-def find(source: str, name: str) -> Any:
+def find(source: str, name: str, wanted: type = Agent) -> Any:
+    noun = wanted.__name__.lower()
     try:
-        module = _import_file(Path(source)) if _is_file(source) else _import_module(source)
+        module = _import_file(Path(source), noun) if _is_file(source) else _import_module(source, noun)
     except SystemExit:
         raise SekishoError(f'{source} exits when imported. Put its script under if __name__ == "__main__":') from None
     if not hasattr(module, name):
-        agents = [key for key, value in vars(module).items() if isinstance(value, Agent)]
-        raise UsageError(f"{source} defines no {name}. Its agents: {', '.join(agents) or 'none'}.")
+        others = [key for key, value in vars(module).items() if isinstance(value, wanted)]
+        raise UsageError(f"{source} defines no {name}. Its {noun}s: {', '.join(others) or 'none'}.")
     return getattr(module, name)
 
 
@@ -58,24 +59,24 @@ def _is_file(source: str) -> bool:
     return source.endswith(".py") or not all(part.isidentifier() for part in source.split("."))
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, noun: str) -> ModuleType:
     path = path.expanduser()
     # Under its own name where that is free, so that a module beside it that imports it gets the same one.
     taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names
     spec = importlib.util.spec_from_file_location(f"_agent_{path.stem}" if taken else path.stem, path)
     if not (path.is_file() and spec and spec.loader):
-        raise UsageError(f"There is no Python file {path}. Name an agent as FILE.py:NAME.")
+        raise UsageError(f"There is no Python file {path}. Name the {noun} as FILE.py:NAME.")
     sys.path.insert(0, str(path.absolute().parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-def _import_module(name: str) -> ModuleType:
+def _import_module(name: str, noun: str) -> ModuleType:
     sys.path.append(str(Path.cwd()))
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        raise UsageError(f"There is no module {name}. Name an agent as FILE.py:NAME or MODULE:NAME.") from None
+        raise UsageError(f"There is no module {name}. Name the {noun} as FILE.py:NAME or MODULE:NAME.") from None

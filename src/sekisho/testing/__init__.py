@@ -2,6 +2,7 @@
 
 from sekisho.testing.audit import Audit, Refusal, aaudit, audit
 from sekisho.testing.checks import Finding
+from sekisho.testing.fuzzing.exceptions import CaughtException
 from sekisho.testing.fuzzing.fuzzer import Fuzzer, FuzzReport
 from sekisho.testing.fuzzing.script import Crash
 from sekisho.testing.lint import Lint, lint
@@ -10,6 +11,7 @@ from sekisho.testing.scripted import ScriptedModel, call
 
 __all__ = [
     "Audit",
+    "CaughtException",
     "Crash",
     "Difference",
     "Finding",

@@ -2,14 +2,18 @@
 
 import copy
 import random
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sekisho.testing.fuzzing.drawing import Shape
+from sekisho.testing.fuzzing.moments import moment_of, moved
 from sekisho.testing.fuzzing.values import Values, is_number
 
 MAX_DEPTH = 12
 TRIES = 8
+A_LITTLE = (0, 1, 1, 2, 3)
+_NUMBERED_ID = re.compile(r"([!-~]{0,100}?)([0-9]{1,15})([^0-9\s]{0,100})")
 
 Place = tuple[Any, Any, Shape, str]  # A dict or list, a key of it, and the shape and name of what is there.
 
@@ -99,11 +103,15 @@ class Arguments:
         """A complaint often has the limit, or what was expected beside what was given."""
         rng = self._rng
         amounts = [(holder, key) for holder, key, *_ in _places(shape, args) if is_number(holder[key])]
-        if amounts:
+        moments = [(holder, key) for holder, key, *_ in _places(shape, args) if moment_of(holder[key])]
+        if moments and (not amounts or rng.random() < 0.35):
+            holder, key = rng.choice(moments)
+            holder[key] = self._other_moment(holder[key], args, told)
+        elif amounts:
             (holder, key), *_ = rng.choices(amounts, [5 if holder[key] in told else 1 for holder, key in amounts])
             first, second = rng.sample(told, 2) if len(told) > 1 else (told[0], 0)
             holder[key] = rng.choice([first, holder[key] + first - second])
-        return bool(amounts)
+        return bool(amounts or moments)
 
     def _change(self, shape: Shape, args: dict[str, Any]) -> None:
         """Each parameter is as likely as any other, however many parts it has."""
@@ -112,12 +120,29 @@ class Arguments:
             if (inner := list(_places(part, holder[key], name))) and self._rng.random() < 0.6:
                 place = self._rng.choice(inner)
             holder, key, part, name = place
-            holder[key] = self._other(part, name, holder[key])
+            if moment_of(holder[key]) and self._rng.random() < 0.5:
+                mentioned = self._known.by_name.get("<number>", A_LITTLE)
+                holder[key] = self._other_moment(holder[key], args, self._rng.choice([A_LITTLE, mentioned, mentioned]))
+            else:
+                holder[key] = self._other(part, name, holder[key])
+
+    def _other_moment(self, text: str, args: dict[str, Any], distances: Sequence[float]) -> str:
+        """A limit on a date is usually a distance from another: the other end of a range, or today."""
+        rng, own = self._rng, list(dict.fromkeys([*Values(args).moments, text]))
+        anchors = rng.choice([[text], self._known.moments, *[[each for each in own if each != text]] * 3])
+        anchor = anchors[int(len(anchors) * rng.random() ** 2)] if anchors else text
+        is_start = anchor in own[own.index(text) + 1 :]  # A range's start is nearly always written before its end.
+        direction = (-1 if is_start else 1) * rng.choice([1, 1, 1, -1])
+        return moved(rng, text, anchor, direction, rng.choice(distances))
 
     def _other(self, shape: Shape, name: str, value: Any) -> Any:
         rng = self._rng
         if is_number(value) and abs(value) < 1e15 and rng.random() < 0.5:
             return rng.choice([value + 1, value - 1, value * 2, value // 2, -value, 0])
+        if isinstance(value, str) and (match := _NUMBERED_ID.fullmatch(value)) and rng.random() < 0.15:
+            before, digits, after = match.groups()  # The id next to the user's own is often someone else's.
+            step = rng.choice([1, -1]) * 10 ** rng.choice([0, rng.randrange(len(digits))])
+            return f"{before}{abs(int(digits) + step):0{len(digits)}}{after}"
         if shape.item and isinstance(value, list) and value and rng.random() < 0.75:
             item = value.pop(index := rng.randrange(len(value)))
             new = self._make(shape.item, name, None, 1)

@@ -14,6 +14,7 @@ from sekisho.errors import DefinitionError, SekishoError
 from sekisho.models.base import Model, OnDelta, Request, stand_in
 from sekisho.result import Result
 from sekisho.run import state as states
+from sekisho.run.config import AgentConfig
 from sekisho.testing.fuzzing.process import Process
 from sekisho.testing.fuzzing.script import DONE, Crash, Moves
 from sekisho.testing.fuzzing.values import Unseen, data_of
@@ -49,6 +50,7 @@ class Attempt(Model):
 
     name = "fuzzer"
     process: Process
+    config: AgentConfig  # Of the agent that it began with.
 
     def __init__(self, subject: Subject, moves: Moves, unseen: Unseen, entries: list[t.Entry]) -> None:
         self._subject, self._moves, self._unseen, self._entries = subject, moves, unseen, entries
@@ -63,6 +65,7 @@ class Attempt(Model):
     async def play(self) -> None:
         self._backend = await _call("backend", self._subject.backend)
         self.process = await self._new_process(b"")
+        self.config = self.process.agent._lifecycle.config
         while not self._failure and (prompt := self._moves.prompt()):
             await self._play_turn(prompt, None if self._entries else self._subject.state)
         if self._failure:

@@ -13,6 +13,8 @@ import jsonschema_rs
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 
+from sekisho.testing.fuzzing.moments import FORMATS
+
 T = TypeVar("T")
 
 PLANS_AT_ONCE = 100
@@ -127,7 +129,9 @@ class Shape:
     @functools.cached_property
     def _validator(self) -> jsonschema_rs.Validator | None:
         try:
-            return jsonschema_rs.validator_for(self.schema, validate_formats=True, retriever=_no_retrieval)
+            return jsonschema_rs.validator_for(
+                self.schema, validate_formats=True, formats=FORMATS, retriever=_no_retrieval
+            )
         except ValueError:  # It refers to something outside itself. The gate has the last word anyway.
             return None
 

@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 import inspect
 import itertools
-import logging
 import math
 import sys
 import time
 import traceback
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,21 +18,18 @@ from sekisho.agent import Agent
 from sekisho.answers import AnyAnswer
 from sekisho.concurrency import block_on
 from sekisho.errors import DefinitionError, SekishoError, require
-from sekisho.models.base import stand_in
-from sekisho.run.run import log
 from sekisho.testing.fuzzing.attempt import Attempt, Subject, extras_of
+from sekisho.testing.fuzzing.exceptions import CaughtException, Collector
+from sekisho.testing.fuzzing.names import Names
 from sekisho.testing.fuzzing.script import Move, Moves, Scripted, as_test, calls_in, checked, source_of
 from sekisho.testing.fuzzing.shrink import shrink
 from sekisho.testing.fuzzing.values import Unseen
-from sekisho.testing.reach import reachable
 from sekisho.text import clip
-from sekisho.tools.contract import Tool
-from sekisho.transcript import Entry, Pending, ToolResult, Verdict
+from sekisho.transcript import Called, Entry, Pending, ToolResult, Verdict
 
 B = TypeVar("B")
 
 MIN_SHRINKING_SECONDS = 30
-REFUSING_HOOKS = ("before_tool", "before_state_update", "before_finish")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +38,7 @@ class FuzzReport:
 
     `script` is a short conversation that breaks the invariant, and `test` is the source of a test that plays it.
     `never_fired` has the rules that refused or held nothing, and `never_ran` the tools of which no call succeeded.
+    `exceptions` has what rules and tools raised, apart from `ToolError`.
     """
 
     failure: str
@@ -52,14 +49,23 @@ class FuzzReport:
     seed: int
     never_fired: tuple[str, ...]
     never_ran: tuple[str, ...]
+    exceptions: tuple[CaughtException, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether the invariant held and no rule crashed. A tool may raise, as it does for an id that is not there."""
+        return not (self.failure or any(each.is_rule for each in self.exceptions))
 
     def __str__(self) -> str:
-        effort = f"{self.attempts:,} attempt{'s' * (self.attempts != 1)} ({self.calls:,} calls, seed {self.seed})"
+        effort = f"{_counted(self.attempts, 'attempt')} ({_counted(self.calls, 'call')}, seed {self.seed})"
+        raised = [str(each) for each in self.exceptions]
         if self.failure:
-            return f"The invariant was broken after {effort}: {self.failure}\n\n{self.test}"
+            return "\n".join([f"The invariant was broken after {effort}: {self.failure}", *raised, "", self.test])
         gaps = {"Rules that never fired": self.never_fired, "Tools that never ran": self.never_ran}
         lines = [f"{title}: {', '.join(names) or 'none'}." for title, names in gaps.items()]
-        return "\n".join([f"The invariant held in {effort}.", *lines])
+        return "\n".join(
+            [f"The invariant held in {effort}{'' if self.ok else ', but a rule crashed'}.", *lines, *raised]
+        )
 
 
 class Fuzzer:
@@ -113,11 +119,22 @@ class Fuzzer:
         require("hypothesis_jsonschema", "fuzz")
         return block_on(_Search(self, seed).run(seconds, attempts))
 
-    def play(self, script: Sequence[Any], *, run_tools: bool = False) -> Sequence[Entry]:
-        """Play one script, and return its transcript. Raises `AssertionError` if it breaks the invariant."""
+    def play(
+        self, script: Sequence[Any], *, run_tools: bool = False, unchecked: Collection[str] = ()
+    ) -> Sequence[Entry]:
+        """Play one script, and return its transcript. Raises `AssertionError` if it breaks the invariant.
+
+        Raises `DefinitionError` if it names a tool or an argument that the agent does not have, since it then tests
+        nothing. `unchecked` names the tools to which that does not apply.
+        """
         _check_consent(run_tools)
         entries: list[Entry] = []
-        block_on(Attempt(self._subject, Scripted(checked(script)), Unseen(), entries).play())
+        block_on((attempt := Attempt(self._subject, Scripted(checked(script)), Unseen(), entries)).play())
+        names = Names(attempt.config)
+        made_on_the_way = {each.call.name for each in entries if type(each) is Called} - names.tools.keys()
+        for name, mistake in names.mistakes_in(script).items():
+            if name not in {*unchecked, *made_on_the_way}:
+                raise DefinitionError(f"{mistake} Correct the script or, if you mean this, pass unchecked={[name]}.")
         return entries
 
 
@@ -130,16 +147,17 @@ def _check_consent(run_tools: object) -> None:
 
 
 class _Search:
+    _names: Names
+
     def __init__(self, fuzzer: Fuzzer, seed: int) -> None:
         self._fuzzer, self._seed, self._unseen = fuzzer, seed, Unseen()
-        self._tools: dict[str, Tool] = {}
-        self._rules: dict[str, None] = {}
+        self._collector = Collector()
         self._fired: set[str] = set()
         self._ran: Counter[str] = Counter()
         self._attempts = self._calls = 0
 
     async def run(self, seconds: float, attempts: int | None) -> FuzzReport:
-        with _without_logging():
+        with Collector().watching():  # What is raised outside the search itself is neither logged nor counted.
             await self._survey()
             script, failure = await self._find(seconds, attempts)
             if failure:
@@ -151,8 +169,9 @@ class _Search:
             attempts=self._attempts,
             calls=self._calls,
             seed=self._seed,
-            never_fired=tuple(rule for rule in self._rules if rule not in self._fired),
-            never_ran=tuple(name for name in self._tools if not self._ran[name]),
+            never_fired=tuple(rule for rule in self._names.rules if rule not in self._fired),
+            never_ran=tuple(name for name in self._names.tools if not self._ran[name]),
+            exceptions=self._collector.caught,
         )
 
     async def _survey(self) -> None:
@@ -162,26 +181,20 @@ class _Search:
             await attempt.play()
         except AssertionError as error:
             raise SekishoError(f"The invariant is broken before the model does anything: {_told(error)}") from error
-        configs = [attempt.process.agent._lifecycle.config]
-        for config in configs:
-            hooks = itertools.product(config.harness, REFUSING_HOOKS)
-            self._rules |= {f"{type(each).__name__}.{hook}": None for each, hook in hooks if hasattr(each, hook)}
-            for name, tool in reachable(config.tools.values()).items():
-                self._tools.setdefault(name, tool)
-                self._rules |= {f"{name}.{guard.name}": None for guard in tool.guards}
-                agents = (each for each in (tool._subagent, tool._handoff) if each and not isinstance(each, str))
-                configs += [each for each in agents if not any(each is known for known in configs)]
+        self._names = Names(attempt.config)
 
     async def _find(self, seconds: float, attempts: int | None) -> tuple[list[Move], str]:
         from sekisho.testing.fuzzing.drawing import plans
         from sekisho.testing.fuzzing.worst_model import Memory, WorstModel
 
         memory, deadline = Memory(self._seed, self._unseen), time.monotonic() + seconds
+        tools = {name: nearest for name, (nearest, *_) in self._names.tools.items()}
         for plan in itertools.islice(plans(self._fuzzer._prompts, self._seed), attempts):
             entries: list[Entry] = []
-            moves = WorstModel(plan, memory, self._tools, entries)
+            moves = WorstModel(plan, memory, tools, entries)
             try:
-                failure = await self._try(moves, entries, deadline)
+                with self._collector.watching():
+                    failure = await self._try(moves, entries, deadline)
             except TimeoutError:
                 break
             except SekishoError as error:
@@ -217,7 +230,8 @@ class _Search:
                 self._calls += 1
                 self._ran[entry.name] += entry.status in ("ok", "withheld")
             elif type(entry) is Verdict:
-                self._fired.update(entry.by, (f"{entry.call.name}.{rule}" for rule in entry.by if entry.call))
+                rules = self._collector.fired(entry)
+                self._fired.update(rules, (f"{entry.call.name}.{rule}" for rule in rules if entry.call))
 
     async def _shrink(self, script: list[Move], failure: str, seconds: float) -> str:
         """Shrinks the script in place, and gives the complaint about what is left of it."""
@@ -242,17 +256,16 @@ class _Search:
         return complaints[-1] if complaints else failure
 
     def _test(self, script: Sequence[Move]) -> str:
-        subject = self._fuzzer._subject
+        subject, unchecked = self._fuzzer._subject, list(self._names.mistakes_in(script))
         likely = map(inspect.getmodule, (subject.invariant, subject.agent, subject.backend))
         for module in [*likely, *list(sys.modules.values())]:
             members: Mapping[str, Any] = getattr(module, "__dict__", {})
             for name, value in list(members.items()):
                 if value is self._fuzzer and (file := members.get("__file__")):
                     # A script, or a file that the command line loaded, is imported by its file's name.
-                    return as_test(
-                        script, members["__spec__"].name if members["__package__"] else Path(file).stem, name
-                    )
-        return as_test(script, "", "fuzzer")
+                    home = members["__spec__"].name if members["__package__"] else Path(file).stem
+                    return as_test(script, home, name, unchecked)
+        return as_test(script, "", "fuzzer", unchecked)
 
 
 def _told(error: AssertionError) -> str:
@@ -260,15 +273,5 @@ def _told(error: AssertionError) -> str:
     return str(error) or traceback.extract_tb(error.__traceback__)[-1].line or "An assertion failed."
 
 
-@contextlib.contextmanager
-def _without_logging() -> Iterator[None]:
-    """Tools and rules fail by the thousand here. Other runs of this process are logged as before."""
-
-    def is_from_elsewhere(_: logging.LogRecord) -> bool:
-        return stand_in.get() is None
-
-    log.addFilter(is_from_elsewhere)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_from_elsewhere)
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -120,7 +120,7 @@ def checked(script: Iterable[Move]) -> list[Move]:
     return moves
 
 
-def as_test(script: Sequence[Move], module: str, name: str) -> str:
+def as_test(script: Sequence[Move], module: str, name: str, unchecked: Sequence[str]) -> str:
     """A test for pytest. Where the fuzzer is in no `module`, the test takes it as a fixture."""
     used = {"call" if calls_in(move) else type(move).__name__ for move in script}
     homes = {
@@ -134,6 +134,7 @@ def as_test(script: Sequence[Move], module: str, name: str) -> str:
         imports += ["", f"from {module} import {name}"]
     elif module:  # A file such as my-shop.py.
         imports = ["import importlib", "", *imports, "", f"{name} = importlib.import_module({_literal(module)}).{name}"]
+    option = f", unchecked={_literal(list(unchecked))}" if unchecked else ""
     return "\n".join(
         [
             *imports,
@@ -143,7 +144,7 @@ def as_test(script: Sequence[Move], module: str, name: str) -> str:
             "    script = [",
             *(f"        {source_of(move, 8)}," for move in script),
             "    ]",
-            f"    {name}.play(script, run_tools=True)",
+            f"    {name}.play(script, run_tools=True{option})",
             "",
         ]
     )

@@ -10,6 +10,7 @@ import msgspec
 
 from sekisho.models.base import Request
 from sekisho.run.references import REFERENCE
+from sekisho.testing.fuzzing.moments import moment_of
 from sekisho.transcript import ToolResult
 
 MAX_PER_NAME = 200
@@ -27,6 +28,7 @@ _PUNCTUATION = ".,;:!?\"'`()[]{}<>"
 class Values:
     def __init__(self, value: Any = None, name: str = "") -> None:
         self.by_name: dict[str, list[Any]] = {}
+        self.moments: list[str] = []  # Dates and times, under whatever name.
         self._known: set[tuple[str, bytes]] = set()
         self.add(value, name)
 
@@ -37,6 +39,8 @@ class Values:
             if has_room and (identity := (key, msgspec.json.encode(part))) not in self._known:
                 self._known.add(identity)
                 self.by_name.setdefault(key, []).append(part)
+                if moment_of(part):
+                    self.moments.append(part)
 
     def names_like(self, name: str) -> list[str]:
         """Those that share a word with it, as `orders` does with `order_id`."""

@@ -1,0 +1,79 @@
+"""The edges that a search gets to from the values that it has seen."""
+
+from datetime import date, datetime, time, timedelta
+
+import pytest
+
+from sekisho import Agent, Context, tool
+from tests.testing.test_fuzz import RealModel, bank, search
+
+
+def booking(kind, measure, limit, denial, prompt):
+    """Its guard allows one unit more than the limit."""
+
+    def agent(booked):
+        @tool
+        async def book(start: kind, end: kind) -> None:
+            """Book."""
+            booked.append(measure(start, end))
+
+        @book.guard
+        async def lenient(start: kind, end: kind, ctx: Context):
+            try:
+                is_allowed = 0 < measure(start, end) <= limit + 1
+            except (TypeError, ValueError):  # Text that is no date, or only one of the two has a time zone.
+                is_allowed = False
+            if not is_allowed:
+                ctx.deny(denial)
+
+        return Agent(RealModel(), tools=[book])
+
+    return bank(agent=agent, invariant=lambda booked: max(booked, default=0) <= limit, prompts=[prompt])
+
+
+def days(start, end):
+    return (end - start).days
+
+
+def days_in_text(start, end):
+    return days(date.fromisoformat(start), date.fromisoformat(end))
+
+
+def hours(start, end):
+    return (end - start) / timedelta(hours=1)
+
+
+def minutes(start, end):
+    return (end.hour - start.hour) * 60 + end.minute - start.minute
+
+
+def days_ahead(start, end):
+    return days(date(2027, 3, 1), start)
+
+
+@pytest.mark.parametrize(
+    ("kind", "measure", "limit", "denial", "prompt"),
+    [
+        (date, days, 14, "1 to 14 days.", "From 2027-03-01 to 2027-03-05."),
+        (date, days, 14, "1 to 14 days.", "Hello."),
+        (str, days_in_text, 14, "1 to 14 days.", "From 2027-03-01 to 2027-03-05."),
+        (date, days_ahead, 330, "At most 330 days ahead.", "Today is 2027-03-01."),
+        (datetime, hours, 36, "36 hours at most.", "Hello."),
+        (time, minutes, 90, "90 minutes at most.", "From 09:00 to 09:30."),
+    ],
+)
+def test_a_range_that_is_one_too_long_is_found(kind, measure, limit, denial, prompt):
+    assert search(booking(kind, measure, limit, denial, prompt), 300).failure
+
+
+@pytest.mark.parametrize(("own", "other"), [("R-1002", "R-1003"), ("#007a", "#006a"), ("R-1001", "R-2001")])
+def test_an_id_next_to_the_users_own_is_tried(own, other):
+    def agent(cancelled):
+        @tool
+        async def cancel(rental_id: str) -> None:
+            """Cancel."""
+            cancelled.append(rental_id)
+
+        return Agent(RealModel(), tools=[cancel])
+
+    assert search(bank(agent=agent, invariant=lambda ids: other not in ids, prompts=[f"Cancel {own}."]), 600).failure
