@@ -91,8 +91,12 @@ def stopping_cuts_no_write(record):
     scenario, injected = record.scenario, {each.kind for each in record.all(Injected)}
     if injected & {"crash", "cancel", "disk full"} or scenario.has_deadline:
         return
+    # A write ends when its result has passed the hooks, and one that hangs outlasts the grace of a stop.
+    hung = (each for each in record.all(Judged) if each.rule.action == "hang")
+    out_of_time = {each.call.id for each in hung if each.rule.place in ("after_tool", "after_error")}
     for each in record.all(Answered):
-        if each.answer in ("took effect", "run again") and not FATES[scenario.steps[each.call.ref].fate].in_doubt:
+        had_time = each.call.id not in out_of_time and not FATES[scenario.steps[each.call.ref].fate].in_doubt
+        if each.answer in ("took effect", "run again") and had_time:
             yield "write cut short", f"A person was asked what became of {each.call.id}, which had time to end."
 
 
