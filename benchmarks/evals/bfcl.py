@@ -14,6 +14,7 @@ from sekisho.transcript import ToolResult
 
 WITHOUT_GRAMMAR = "without the grammar"
 _TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
+_BEGUN_CALL = re.compile(r'<tool_call>|\{"name": "')  # A call that was cut off or unreadable stays text.
 _OMITTED = ""  # Among a parameter's accepted values, this says that it may be left out.
 
 
@@ -29,7 +30,7 @@ async def trial(model: Model, row: Row, arm: str) -> Outcome:
     (reply,) = replies(result)
     refused = any(isinstance(entry, ToolResult) and entry.status == "error" for entry in result.transcript)
     malformed = reply.stop == "malformed" or refused
-    called = bool(reply.calls) or "<tool_call>" in reply.text  # A call that was cut off or unreadable stays text.
+    called = bool(reply.calls or _BEGUN_CALL.search(reply.text))
     return {
         "right": not malformed and (is_right(reply.calls, row["expected"]) if row["expected"] else not called),
         "called": called,

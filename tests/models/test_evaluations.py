@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 from benchmarks.evals import __main__ as command
+from benchmarks.evals import bfcl
 from benchmarks.evals.two_actions import TWO_ACTIONS
 from sekisho.models import ModelError
 from sekisho.testing import ScriptedModel, call
+from sekisho.transcript import Reply
 
 ROWS = TWO_ACTIONS.sample(Path(), development=False)
 
@@ -24,6 +26,17 @@ def script(row, *values):
 async def test_two_actions_are_judged_by_what_the_tools_did(values, right, invented):
     outcome = await TWO_ACTIONS.trial(ScriptedModel(*script(ROWS[0], *values)), ROWS[0], TWO_ACTIONS.arms[0])
     assert (outcome["right"], outcome["looked up"], outcome["invented an id"]) == (right, True, invented)
+
+
+@pytest.mark.parametrize(
+    ("text", "right"),
+    [("No tool can tell, but", True), ("<tool_call>\n{", False), ('{"name": "weather", "arguments": {"ci', False)],
+)
+async def test_a_call_that_is_cut_off_does_not_count_as_declining_the_tool(text, right):
+    weather = {"name": "weather", "description": "Get the weather.", "parameters": {"type": "dict", "properties": {}}}
+    row = {"function": [weather], "question": [[{"content": "Who wrote Kokoro?"}]], "expected": []}
+    outcome = await bfcl.trial(ScriptedModel(Reply(text, stop="length")), row, "with the grammar")
+    assert outcome["right"] is right
 
 
 def test_a_comparison_that_was_stopped_goes_on_from_its_finished_rows(tmp_path, monkeypatch, capsys):
