@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from sekisho import Call
 from sekisho.cli.text import as_json
-from sekisho.journal.questions import asked_by, closed_by
-from sekisho.transcript import Decision, Entry, Pending, Reply, ToolResult, Verdict, Withdrawn
+from sekisho.transcript import Called, Decision, Entry, Reply, ToolResult, Verdict, Withdrawn
 
 OUTCOMES = {  # By kind, for an answer that is true and one that is false.
     "approval": ("approved", "rejected"),
@@ -80,7 +79,6 @@ class Questions:
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self.by_id: dict[str, Question] = {}
         self.by_call: defaultdict[str, list[Question]] = defaultdict(list)
-        self._unclosed: dict[str, Pending] = {}
         self._position = 0
         for entry in entries:
             self.add(entry)
@@ -88,24 +86,30 @@ class Questions:
     def add(self, entry: Entry) -> Question | None:
         """Take in the next entry, and return the question that it asks, answers or withdraws."""
         self._position += 1
-        for question_id in closed_by(entry, self._unclosed.values()):
-            self.by_id[self._unclosed.pop(question_id).id].closed_by = entry
         match entry:
-            case Verdict() if pending := asked_by(entry):
-                question = Question(pending.id, pending.call, entry, self._position - 1)
-                self.by_id.pop(question.id, None)
-                self.by_id[question.id], self._unclosed[question.id] = question, pending
-                self.by_call[pending.call.id].append(question)
+            case Verdict(call=Call() as call) if entry.kind in OUTCOMES:
+                question = Question(entry.id or call.id, call, entry, self._position - 1)
+                if replaced := self.by_id.pop(question.id, None):
+                    replaced.closed_by = replaced.closed_by or entry
+                self.by_id[question.id] = question
+                self.by_call[call.id].append(question)
                 return question
-            case Decision() | Withdrawn():
-                return self.by_id.get(entry.question or entry.call_id)
+            case Decision() | Withdrawn() if named := self.by_id.get(entry.question or entry.call_id):
+                named.closed_by = entry
+                if named.is_refused:
+                    self._close(entry.call_id, entry)
+                return named
             case ToolResult(status="waiting"):
                 for each in self.by_call.get(entry.call_id, ()):
                     each.is_deferred = True
+            case ToolResult():
+                self._close(entry.call_id, entry)
             case Reply():  # A call that is made again, under a new id, brings its questions along.
                 self.by_call |= {
                     call.id: self.by_call[old] for old, call in zip(entry.repeats, entry.calls, strict=False)
                 }
+            case Called():
+                self._close(entry.call.id, entry)
         return None
 
     @property
@@ -115,3 +119,7 @@ class Questions:
     def first_id(self, call_id: str) -> str:
         """The id that a call had when it was first asked about."""
         return asked[0].call.id if (asked := self.by_call.get(call_id)) else call_id
+
+    def _close(self, call_id: str, entry: Entry) -> None:
+        for question in self.by_call.get(call_id, ()):
+            question.closed_by = question.closed_by or entry

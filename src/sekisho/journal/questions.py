@@ -1,7 +1,7 @@
 """The questions that a thread has open, worked out as its entries arrive, so that listing them reads no thread.
 
-The command line uses the same rules. The ledger closes a question as a step of its call's state machine, in
-`run/calls.py`, and the simulator checks that the two agree.
+The ledger closes a question as a step of its call's state machine, in `run/calls.py`, and the simulator checks that
+the two agree.
 """
 
 from collections.abc import Iterable, Mapping
@@ -42,7 +42,7 @@ class ThreadQuestions(NamedTuple):
     def after(self, entries: Iterable[Entry]) -> "ThreadQuestions":
         thread, position, still_open, run, copied_until = self
         for entry in entries:
-            if still_open and (closed := closed_by(entry, (each.pending for each in still_open.values()))):
+            if still_open and (closed := _closed_by(entry, (each.pending for each in still_open.values()))):
                 still_open = {asked_at: each for asked_at, each in still_open.items() if each.pending.id not in closed}
             if type(entry) is Started and not entry.parent:
                 run, copied_until = entry, position + entry.copied
@@ -92,7 +92,7 @@ def asked_by(entry: Entry) -> Pending | None:
     )
 
 
-def closed_by(entry: Entry, still_open: Iterable[Pending]) -> set[str]:
+def _closed_by(entry: Entry, still_open: Iterable[Pending]) -> set[str]:
     """The ids of the questions that an entry answers, withdraws or overtakes."""
     match entry:
         case Called():
