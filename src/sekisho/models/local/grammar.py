@@ -57,7 +57,9 @@ class _Rules:
 
     def block(self, opening: str) -> str:
         closing = to_json(f"\n{FENCE}")
-        return f"{self._trigger(opening)} {self._rule(f'/[^`]/ TEXT {closing}', lazy=True)}"
+        code = self._rule(f"/[^`]/ TEXT {closing}", lazy=True)
+        # The last backtick often shares a token with a line end. A model that is refused it never closes its block.
+        return f"{self._trigger(opening)} {code} /\\n\\n?/?"
 
     def calls(self, offer: Offer, may_be_empty: bool) -> str:
         syntax = offer.syntax
