@@ -18,6 +18,7 @@ FILES = {
     "latin.py": b"'caf\xe9'",
     "notes.txt": b"Neither a journal nor an export.",
 }
+PLUMBING = {"git"}  # It knows nothing of agents, and its precautions must be the same as the sandbox's.
 WHOLE_MODULES = {"t": transcript, "testing": testing}  # By the names that the command line imports them under.
 
 
@@ -99,7 +100,7 @@ def test_the_command_line_imports_only_public_names():
     for path in paths:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and re.match(r"sekisho\b(?!\.cli)", node.module):
-                public = {*importlib.import_module(node.module).__all__, "testing", "transcript"}
+                public = {*importlib.import_module(node.module).__all__, "testing", "transcript", *PLUMBING}
                 assert node.module.count(".") <= 1 and {each.name for each in node.names} <= public, path
             elif isinstance(node, ast.Attribute) and (module := WHOLE_MODULES.get(ast.unparse(node.value))):
                 assert node.attr in module.__all__, path
