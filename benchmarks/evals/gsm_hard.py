@@ -30,19 +30,27 @@ async def trial(model: Model, row: Row, arm: str) -> Outcome:
         for sandbox in sandboxes:
             sandbox.close()
     return {
-        "right": result.status == "done" and is_right(result.output, row["target"]),
+        "right": result.status == "done" and is_right(result.output, row),
         "ran code": any(reply.calls for reply in replies(result)),
         "cut off": any(reply.stop == "length" for reply in replies(result)),
         **account(result),
     }
 
 
-def is_right(answer: str, target: float) -> bool:
-    """Whether the last number of the answer is the target, to within 0.001 or the rounding of cents."""
-    numbers = re.findall(r"(?:(?<![\w)])-)?\$?\d[\d,]*(?:\.\d+)?(?:e[-+]?\d+)?", answer)
-    if not numbers:
-        return False
-    value = float(re.sub(r"[$,]", "", numbers[-1]))
+def is_right(answer: str, row: Row) -> bool:
+    """Whether the answer's last number is the target. Numbers that only quote the question may follow it."""
+    stated, given = _numbers(answer), _numbers(row["input"])
+    worked_out = [number for number in stated if number not in given]
+    return any(_is_close(number, row["target"]) for number in stated[-1:] + worked_out[-1:])
+
+
+def _numbers(text: str) -> list[float]:
+    written = re.findall(r"(?:(?<![\w)])-)?\$?\d[\d,]*(?:\.\d+)?(?:e[-+]?\d+)?", text)
+    return [float(re.sub(r"[$,]", "", number)) for number in written]
+
+
+def _is_close(value: float, target: float) -> bool:
+    """To within 0.001, or the rounding of cents."""
     return math.isclose(value, target, abs_tol=1e-3) or (abs(target) >= 1 and value == round(target, 2))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.evals import __main__ as command
-from benchmarks.evals import bfcl
+from benchmarks.evals import bfcl, gsm_hard
 from benchmarks.evals.two_actions import TWO_ACTIONS
 from sekisho.models import ModelError
 from sekisho.testing import ScriptedModel, call
@@ -37,6 +37,14 @@ async def test_a_call_that_is_cut_off_does_not_count_as_declining_the_tool(text,
     row = {"function": [weather], "question": [[{"content": "Who wrote Kokoro?"}]], "expected": []}
     outcome = await bfcl.trial(ScriptedModel(Reply(text, stop="length")), row, "with the grammar")
     assert outcome["right"] is right
+
+
+@pytest.mark.parametrize(
+    ("answer", "right"),
+    [("It is 1,208.0.", True), ("1208 limbs after 15 days.", True), ("1208, or 1209.", False), ("After 15.", False)],
+)
+def test_a_word_problem_is_judged_by_the_last_number_that_was_worked_out(answer, right):
+    assert gsm_hard.is_right(answer, {"input": "How many after 15 days?", "target": 1208.0}) is right
 
 
 def test_a_comparison_that_was_stopped_goes_on_from_its_finished_rows(tmp_path, monkeypatch, capsys):
