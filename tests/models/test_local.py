@@ -16,6 +16,9 @@ from pydantic import BaseModel
 from sekisho import Agent, SekishoError
 from sekisho.models import ContextLengthError, Local, ModelError, Request
 from sekisho.models.local import capacity, parts, weights
+from sekisho.models.local.engine import Job
+from sekisho.models.local.grammar import grammar
+from sekisho.models.local.syntax import TAGGED_LIST, Offer
 from sekisho.transcript import Call, Reply, ToolResult, ToolSpec, User
 from tests.forking import has_ended, running
 from tests.models.templates import TAGGED
@@ -114,6 +117,14 @@ async def test_the_grammar_allows_only_arguments_that_fit(model):
     request = Request([*messages, User("Green.")], tools=(PAINT,), tool_choice="required")
     (call,) = (await model.respond(request)).calls
     assert call.args in ({"colour": "red"}, {"colour": "blue"})
+
+
+async def test_the_grammar_closes_a_code_block_that_the_model_would_leave_half_closed(model):
+    python = ToolSpec("python", "Run code.", {"type": "object", "properties": {"code": {}}}, language="python")
+    rules, pieces = grammar(Offer([python], TAGGED_LIST), "required", None, {}), []
+    job = Job("```python\nx = 1\n``$\n" * 8, window=8192, max_tokens=32, temperature=0, grammar=rules)
+    end = await model._loaded.engine.generate(job, lambda piece: pieces.append(piece) or True)
+    assert "".join(pieces) == "```python\nx = 1\n```" and not end.cut_off
 
 
 def test_a_typed_answer_is_decoded_under_its_schema(model):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sekisho.models.local.syntax import FENCE, Offer, to_json
+from sekisho.models.local.syntax import Offer, to_json
 from sekisho.transcript import OutputSpec, ToolChoice, ToolSpec
 
 # One way to space JSON, or a small model can write white space for ever. A keyword that the engine cannot enforce
@@ -56,10 +56,10 @@ class _Rules:
         return "PROSE"
 
     def block(self, opening: str) -> str:
-        closing = to_json(f"\n{FENCE}")
-        code = self._rule(f"/[^`]/ TEXT {closing}", lazy=True)
-        # The last backtick often shares a token with a line end. A model that is refused it never closes its block.
-        return f"{self._trigger(opening)} {code} /\\n\\n?/?"
+        # The last backtick is forced. A model may want it in one token with a line end, which the grammar refuses, and
+        # would otherwise take some other token and never close its block.
+        code = self._rule('/[^`]/ TEXT "\\n``"', lazy=True)
+        return f'{self._trigger(opening)} {code} "`"'
 
     def calls(self, offer: Offer, may_be_empty: bool) -> str:
         syntax = offer.syntax
