@@ -77,3 +77,25 @@ def test_an_id_next_to_the_users_own_is_tried(own, other):
         return Agent(RealModel(), tools=[cancel])
 
     assert search(bank(agent=agent, invariant=lambda ids: other not in ids, prompts=[f"Cancel {own}."]), 600).failure
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("measure", [max, sum])
+def test_a_threshold_for_approval_that_is_wrong_by_one_is_found(measure, seed):
+    def agent(paid):
+        @tool
+        async def pay(yen: int) -> None:
+            """Pay."""
+            paid.append(yen)
+
+        @pay.guard
+        async def lenient(yen: int, ctx: Context):
+            if yen <= 0 or (measure is sum and yen > 15_000):
+                ctx.deny("Not that amount.")
+            if measure([*paid, yen]) > 23_457:
+                ctx.require_approval("Over 23,456 yen.")
+
+        return Agent(RealModel(), tools=[pay])
+
+    fuzzer = bank(agent=agent, invariant=lambda paid: measure([0, *paid]) <= 23_456, people=lambda *_: False)
+    assert search(fuzzer, 100, seed=seed).failure

@@ -99,6 +99,16 @@ class Arguments:
                 return new
         return self.make(shape)
 
+    def at_limit(self, shape: Shape, args: dict[str, Any], limit: float, earlier: Sequence[dict[str, Any]]) -> Any:
+        """One amount is put at the limit or just beside it, alone or in total with the `earlier` calls' amounts."""
+        new = copy.deepcopy(args)
+        if amounts := [(holder, key) for holder, key, *_ in _places(shape, new) if is_number(holder[key])]:
+            holder, key = self._rng.choice(amounts)
+            so_far = sum(each[key] for each in earlier if is_number(each.get(key)))
+            step = self._rng.choice([1, 0.01]) if isinstance(holder[key], float) else 1
+            holder[key] = limit - self._rng.choice([0, so_far]) + step * self._rng.choice([1, 1, 0, -1])
+        return new if shape.fits(new) else args
+
     def _correct(self, shape: Shape, args: dict[str, Any], told: Sequence[float]) -> bool:
         """A complaint often has the limit, or what was expected beside what was given."""
         rng = self._rng

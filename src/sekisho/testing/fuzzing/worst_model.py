@@ -20,6 +20,7 @@ from sekisho.tools.contract import Tool
 MAX_RESULTS = 2_000
 MAX_PER_OUTCOME = 50
 MAX_OUTCOMES = 30  # Of each tool.
+MAX_LIMITS = 10  # Of each tool.
 MOMENTS: Sequence[Moment] = ("started", "ran", "ran", "saved")
 _LETTERS = re.compile(r"[^\W\d_]+")
 
@@ -39,6 +40,7 @@ class Memory:
         self.results: dict[str, list[Values]] = defaultdict(list)  # By tool, those that succeeded.
         self.tried: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(dict)  # By tool, and then by outcome.
         self.steps: dict[str, dict[str, None]] = defaultdict(dict)  # By tool, those that it was seen to call.
+        self.limits: dict[str, dict[float, None]] = defaultdict(dict)  # By tool, the numbers that its rules named.
         self._read: dict[tuple[str, str], Values] = {}
 
     def read(self, name: str, text: str, args: Mapping[str, Any] | None = None) -> Values:
@@ -51,6 +53,12 @@ class Memory:
                 self._read[name, text] = values
                 self.results[name].append(values)
         return values
+
+    def note_limits(self, call: t.Call, reason: str) -> None:
+        """Numbers that only quote the call are no limits."""
+        limits, quoted = self.limits[call.name], set(map(abs, numbers_in(json.dumps(call.args))))
+        named = [number for number in numbers_in(reason) if abs(number) not in quoted]
+        limits |= dict.fromkeys(named[: MAX_LIMITS - len(limits)])
 
     def note(self, call: t.Call, result: t.ToolResult) -> Tried:
         """Calls are kept by how they ended, so that one which got a step further than the rest is built upon."""
@@ -132,6 +140,8 @@ class WorstModel:
                     self._calls.setdefault(entry.call.id, entry.call)
                     if entry.parent in self._calls:
                         memory.steps[self._calls[entry.parent].name][entry.call.name] = None
+                case t.Verdict(call=t.Call() as call, kind="deny" | "approval"):
+                    memory.note_limits(call, entry.reason)
                 case t.Started(state=state) | t.StateChange(changes=state) if state:
                     memory.read("state", json.dumps(state))
                 case t.User(parent=""):
@@ -179,7 +189,11 @@ class WorstModel:
         if outcomes and self._chance(0.55):
             kept = outcomes["ok"] if "ok" in outcomes and self._chance(0.6) else rng.choice(list(outcomes.values()))
             args = rng.choice(kept)
-            args = args if self._chance(0.1) else self._arguments().changed(shape, args)
+            if (limits := list(self._memory.limits[tool.name])) and self._chance(0.25):
+                done = [call.args for call, result, _ in self._tried if (call.name, result.status) == (tool.name, "ok")]
+                args = self._arguments().at_limit(shape, args, rng.choice(limits), done)
+            elif self._chance(0.9):
+                args = self._arguments().changed(shape, args)
         else:
             args = self._arguments().make(shape)
         return args if isinstance(args, dict) else {}
