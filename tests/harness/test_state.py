@@ -5,7 +5,7 @@ from datetime import date
 import pytest
 from pydantic import BaseModel, Field
 
-from sekisho import Agent, Context, Harness, SekishoError, tool
+from sekisho import Agent, Context, Harness, SekishoError, TookEffect, UncertainError, tool
 from sekisho.context import ShowState
 from sekisho.testing import ScriptedModel, call
 from sekisho.transcript import StateChange
@@ -72,6 +72,37 @@ def test_what_json_would_change_is_refused_with_the_remedy(value):
     with pytest.raises(SekishoError, match="JSON"):
         run(print, {"value": value})
     assert run(lambda state: state.update(value=value), {}).state == {}
+
+
+@pytest.mark.parametrize(("effect", "status", "runs"), [("write", "terminated", 1), ("read", "done", 2)])
+def test_a_run_does_not_go_on_after_a_write_whose_changes_cannot_be_stored(effect, status, runs, caplog):
+    ran = []
+    act = acting(lambda state: (ran.append(1), state.update(spent=50, orders=[("tea", 50)])), effect)
+    result = Agent(ScriptedModel(call("act"), call("act"), "ok"), tools=[act]).run("Go.", state={"spent": 0})
+    assert (result.status, len(ran), result.state) == (status, runs, {"spent": 0})
+    assert "changes that act made to the state are lost: state['orders']" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(1, True), (100, 100.0), ([0], [False]), ({"b": 2, "a": 1}, {"a": 1, "b": 2})]
+)
+def test_a_change_that_python_takes_for_equal_is_kept(old, new):
+    assert repr(run(lambda state: state.update(value=new), {"value": old}).state) == repr({"value": new})
+
+
+@pytest.mark.parametrize("answer", [TookEffect(), TookEffect("Paid.")])
+def test_a_total_that_a_hook_keeps_follows_an_uncertain_write_and_the_tools_own_does_not(answer):
+    def pay(state):
+        state["by_tool"] += 1
+        raise UncertainError("No reply.")
+
+    class Count(Harness):
+        def after_tool(self, call, result, ctx):
+            ctx.state["by_hook"] += 1
+
+    agent = Agent(ScriptedModel(call("act"), "ok"), tools=[acting(pay)], harness=[Count()])
+    paused = agent.run("Go.", state={"by_tool": 0, "by_hook": 0})
+    assert agent.resume(paused.run_id, {paused.pending[0].id: answer}).state == {"by_tool": 0, "by_hook": 1}
 
 
 def test_before_state_update_can_refuse_or_change():

@@ -54,7 +54,8 @@ async def _pass_hooks(call: GatedCall, hook: str, value: Any, ruling: Ruling) ->
     if not ruling.drafts:
         return passed, []
     labels = call.scope.ledger.labels.reaching(call.id)
-    return passed, await state_changes(call.caller, ruling, call.tool.name, labels)
+    after_write = hook == "after_tool" and call.tool.effect != "read"
+    return passed, await state_changes(call.caller, ruling, call.tool.name, labels, after_write=after_write)
 
 
 def _record(call: GatedCall, result: ToolResult, ruling: Ruling, changes: list[StateChange]) -> None:

@@ -69,7 +69,9 @@ async def pass_through(
     return value
 
 
-async def state_changes(caller: Caller, ruling: Ruling, by: str, labels: Labels = frozenset()) -> list[StateChange]:
+async def state_changes(
+    caller: Caller, ruling: Ruling, by: str, labels: Labels = frozenset(), *, after_write: bool = False
+) -> list[StateChange]:
     """The ruling's changes to state, once `before_state_update` lets them through; else a verdict in the ruling."""
     if not ruling.drafts:
         return []
@@ -79,6 +81,10 @@ async def state_changes(caller: Caller, ruling: Ruling, by: str, labels: Labels 
         for draft in list(ruling.drafts.values()):
             if change := draft.change():
                 accepted.append(await _vetted(caller, draft, change.replace(by=by, parent=draft.scope), own))
+    except state.UnstorableError as error:
+        log.error("The changes that %s made to the state are lost: %s", by, error)
+        # To go on after a write would leave the rules judging by a state that knows nothing of it.
+        own.say("terminate" if after_write else "deny", str(error), "state")
     except state.StateError as error:
         own.say("deny", str(error), "state")
     ruling.verdicts += own.verdicts

@@ -93,7 +93,7 @@ def _difference(old: Any, new: Any, depth: int = 0) -> Edit:
     if isinstance(new, dict):
         if [*(key for key in old if key in new), *(key for key in new if key not in old)] != list(new):
             return Whole(new)  # The keys are in another order.
-        changed = (key for key in new if key not in old or not _same(old[key], new[key]))
+        changed = (key for key in new if key not in old or not same_json(old[key], new[key]))
         edits = {key: _difference(old.get(key), new[key], depth + 1) for key in changed}
         return Keys(edits, [key for key in old if key not in new])
     if not isinstance(new, str | list):
@@ -126,11 +126,11 @@ def _built(edit: Edit, value: Any) -> int:
 
 
 def _shared_length(old: Any, new: Any) -> int:
-    if _same(old[: (most := min(len(old), len(new)))], new[:most]):
+    if same_json(old[: (most := min(len(old), len(new)))], new[:most]):
         return most
-    return bisect.bisect(range(1, most), False, key=lambda length: not _same(old[:length], new[:length]))
+    return bisect.bisect(range(1, most), False, key=lambda length: not same_json(old[:length], new[:length]))
 
 
-def _same(old: Any, new: Any) -> bool:
+def same_json(old: Any, new: Any) -> bool:
     """Python takes 1, 1.0 and True for equal, and ignores the order of keys. JSON does neither."""
     return old is new or (old == new and msgspec.json.encode(old) == msgspec.json.encode(new))

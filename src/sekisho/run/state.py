@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from typing_extensions import is_typeddict
 
 from sekisho.errors import DefinitionError, SekishoError
+from sekisho.journal.edits import same_json
 from sekisho.tools.arguments import describe
 from sekisho.tools.classes import adapter_for, fields_of, has_fields, same
 from sekisho.tools.recheck import validate_again
@@ -19,10 +20,15 @@ from sekisho.tools.stored import Style, has_tags, lost_in, shape_of
 from sekisho.transcript import StateChange
 
 _ABSENT = object()
+_NOT_JSON = "The state cannot be stored as JSON ({}). Keep other objects in your tools."
 
 
 class StateError(SekishoError, ValueError):
     """A state does not fit its type, or cannot be stored."""
+
+
+class UnstorableError(StateError):
+    """A state holds what JSON cannot. That is a mistake in the program, which no model can put right."""
 
 
 def load(stored: Mapping[str, Any], type_: Any) -> Any:
@@ -124,9 +130,9 @@ def _dump_plain(state: Mapping[str, Any]) -> dict[str, Any]:
     try:
         stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
     except (TypeError, ValueError) as error:
-        raise StateError(f"The state cannot be stored as JSON ({error}). Keep other objects in your tools.") from None
+        raise UnstorableError(_NOT_JSON.format(error)) from None
     if key := next((key for key in state if stored.get(key, _ABSENT) != state[key]), None):
-        raise StateError(
+        raise UnstorableError(
             f"state[{key!r}] would not come back from JSON as it is. Use dicts with text keys, lists, text, numbers "
             "and booleans, or give the state a type: Agent(state=YourClass)."
         )
@@ -137,13 +143,13 @@ def _dump_typed(state: Any, type_: Any) -> dict[str, Any]:
     try:
         return dict(_shape(type_).write(state))
     except (TypeError, ValueError, RecursionError) as error:
-        raise StateError(f"The state cannot be stored as JSON ({error}). Keep other objects in your tools.") from None
+        raise UnstorableError(_NOT_JSON.format(error)) from None
 
 
 def _storable(stored: dict[str, Any]) -> dict[str, Any]:
     """Refused now, while that is cheap, rather than when a paused run cannot be resumed."""
     for place, why in lost_in(stored):
-        raise StateError(f"The state cannot be stored as JSON. At {place}, {why}.")
+        raise UnstorableError(f"The state cannot be stored as JSON. At {place}, {why}.")
     return stored
 
 
@@ -211,7 +217,7 @@ class Draft:
 
 
 def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    return [key for key in {**old, **new} if old.get(key, _ABSENT) != new.get(key, _ABSENT)]
+    return [key for key in {**old, **new} if not same_json(old.get(key, _ABSENT), new.get(key, _ABSENT))]
 
 
 def _validate(stored: Mapping[str, Any], type_: Any) -> Any:
