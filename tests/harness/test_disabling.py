@@ -74,7 +74,8 @@ def test_a_tools_disabling_holds_however_the_tool_ends(ending, is_sync):
     async def acheck(ctx: Context) -> None:
         check(ctx)
 
-    checker = tool(check if is_sync else acheck, name="check", summary="Check.")
+    effect = "read" if ending == "bad state" else "write"  # After a write, such a state ends the run.
+    checker = tool(check if is_sync else acheck, name="check", summary="Check.", effect=effect)
     result = (agent := agent_with([checker, payer(paid := [])], call("check"), PAY)).run("Go.")
     if result.pending:
         result = agent.resume(result.run_id, {result.pending[0].id: ending == "uncertain"})
