@@ -4,6 +4,15 @@ from sekisho import Context, tool
 
 HOSTILE = """</script></pre></title>"'><img src=x onerror="window.broken=1"><script>window.broken=1</script><!--"""
 
+SETTLE = """async () => {
+  const isDrawn = (batch) => batch.firstElementChild.checkVisibility({ contentVisibilityAuto: true });
+  const view = () => [scrollY, document.body.scrollHeight, ...[...document.querySelectorAll(".batch")].map(isDrawn)];
+  for (let last, stillFrames = 0; stillFrames < 8; ) {
+    await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+    stillFrames = last === (last = String(view())) ? stillFrames + 1 : 0;
+  }
+}"""
+
 
 @tool(effect="read", evaluation="Check it.")
 def look(key: str) -> str:
@@ -23,6 +32,16 @@ def limit(amount: int, ctx: Context) -> None:
         ctx.deny("Far too much.")
     if amount > 100:
         ctx.require_approval("A large sum.")
+
+
+def settled(tab):
+    """A long timeline's rows are drawn some frames after they come into view. Until then they have no text or place."""
+    tab.evaluate(SETTLE)
+    return tab
+
+
+def top_of(tab, selector):
+    return settled(tab).locator(selector).bounding_box()["y"]
 
 
 def figures(tab):

@@ -14,7 +14,7 @@ from sekisho.models.errors import ModelError
 from sekisho.sandbox import Python
 from sekisho.testing import ScriptedModel, call
 from sekisho.transcript import Call, Reply, Usage
-from tests.cli.page.samples import HOSTILE, figures, look, pay, titles
+from tests.cli.page.samples import HOSTILE, figures, look, pay, settled, titles, top_of
 
 CONTROLS = "\x1b[2J\u202egnp.exe\0"
 
@@ -113,17 +113,17 @@ def test_a_thousand_steps_can_be_filtered_and_jumped_through(show):
     tab = show(transcript)
     assert figures(tab)["Steps"] == "1,000" and tab.locator("path").count() == 5
     tab.fill("input", "KEY-987.")
-    assert titles(tab) == ["look"] and tab.inner_text("#call987 .origin").strip() == "Step 987"
+    assert titles(tab) == ["look"] and settled(tab).inner_text("#call987 .origin").strip() == "Step 987"
     assert tab.inner_text(".verdicts small") == "by limit · step 700"
     tab.click(".verdicts a")  # Its row is both filtered out and folded away.
-    assert 0 < tab.locator(".ruling").bounding_box()["y"] < 700 and tab.input_value("input") == ""
+    assert 0 < top_of(tab, ".ruling") < 700 and tab.input_value("input") == ""
     tab.click("#problems")
-    assert titles(tab) == ["pay"] and tab.is_visible(".ruling")
+    assert titles(tab) == ["pay"] and settled(tab).is_visible(".ruling")
     tab.fill("input", "nonesuch")
     assert tab.is_visible("#nothing")
     for key in ("End", "ArrowLeft", "Enter"):
         tab.press(".plot", key)
-    assert tab.is_visible("#step999 > .body")
+    assert settled(tab).is_visible("#step999 > .body")
 
 
 def test_a_pause_is_shown_and_is_not_counted_as_time(show):
@@ -176,11 +176,6 @@ def long_run():
     return Agent(ScriptedModel(*lines, "Done."), tools=[look, pay, dump]).run("Go.").transcript
 
 
-def top_of(tab, selector):
-    tab.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
-    return tab.locator(selector).bounding_box()["y"]
-
-
 def test_a_jump_in_the_context_names_its_result_and_back_returns_from_it(show, long_run):
     tab = show(long_run)
     assert re.fullmatch(r"Step 21: \+[\d,]+ tokens, after the result of dump", tab.inner_text(".jumps"))
@@ -218,7 +213,7 @@ def test_the_headers_problems_are_links_to_just_those_calls(show, long_run):
         assert tab.eval_on_selector_all("details:not([hidden])", "all => all.map(each => each.id)") == ids
         assert 0 < top_of(tab, f"#{ids[0]}") < 200
         tab.fill("input", text.split()[1])
-        assert all(tab.is_visible(f"#{each}") for each in ids)
+        assert all(settled(tab).is_visible(f"#{each}") for each in ids)
 
 
 def test_the_reader_keeps_their_place(show, long_run):
@@ -228,7 +223,7 @@ def test_the_reader_keeps_their_place(show, long_run):
     place = pytest.approx(top_of(tab, "#call80"), abs=2)
 
     def press(selector):  # Playwright's own click may scroll first.
-        box = tab.locator(selector).bounding_box()
+        box = settled(tab).locator(selector).bounding_box()
         tab.mouse.click(box["x"] + 9, box["y"] + 9)
 
     for buttons in (["#fold"], ["#fold"], ["#problems", "#problems"]):
@@ -270,7 +265,7 @@ def test_the_sidebar_is_one_key_away_and_fits_a_short_window(show, long_run):
 def test_the_chart_can_be_used_by_touch(show, long_run):
     tab = show(long_run, 400, has_touch=True)
     tab.locator(".plot").scroll_into_view_if_needed()
-    box, touch = tab.locator(".plot").bounding_box(), tab.context.new_cdp_session(tab)
+    box, touch = settled(tab).locator(".plot").bounding_box(), tab.context.new_cdp_session(tab)
     for kind, shares in (("touchStart", [0.805]), ("touchMove", [0.5]), ("touchMove", [0.205]), ("touchEnd", [])):
         points = [{"x": box["x"] + box["width"] * share, "y": box["y"] + 50} for share in shares]
         touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
