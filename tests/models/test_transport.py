@@ -2,6 +2,7 @@ import asyncio
 import email.utils
 import json
 import logging
+import re
 import socket
 import ssl
 import subprocess
@@ -26,7 +27,7 @@ from sekisho.models import (
     transport,
 )
 from sekisho.models.sse import EventStream
-from sekisho.transcript import User
+from sekisho.transcript import Reply, User
 from tests.models.server import FORMATS, KEY, Raw, failure, sse
 from tests.models.talk import HELLO
 from tests.models.test_faults import chunk, fragment
@@ -258,6 +259,16 @@ async def test_large_requests_and_lines_pass_up_to_the_limit(server, monkeypatch
         await server.model().acomplete(HELLO)
 
 
+@pytest.mark.parametrize("kind", ["chat", "responses", "anthropic"])
+async def test_a_large_request_arrives_whole_with_its_length_and_again_after_a_failure(server, kind):
+    texts = [f"<{number}>" + "x" * size for number, size in enumerate([5, 700_000, 700_000, 9, 2_500_000, 1, 40])]
+    server.will(failure(503, retry_after="0"))
+    await server.model(kind).acomplete([(Reply if n % 2 else User)(text) for n, text in enumerate(texts)])
+    first, second = server.bodies
+    assert first == second and re.findall(r"<\d>x*", json.dumps(second)) == texts
+    assert all(each.content_length and "Transfer-Encoding" not in each.headers for each in server.requests)
+
+
 async def test_half_a_character_does_not_cost_the_reply(server):
     server.will(sse(json.dumps(chunk("stop", content="Smile \ud83d")), "[DONE]"))
     assert (await server.model().acomplete(HELLO)).text == "Smile ?"
@@ -362,7 +373,7 @@ def test_a_process_loads_little_and_ends_without_warnings(server):
     script = f"""
 import asyncio, sys
 from sekisho.models import OpenAIChat
-from sekisho.transcript import User
+from sekisho.transcript import Reply, User
 model = OpenAIChat("gpt-5", base_url="{server.url}")
 assert not sys.modules.keys() & {{"aiohttp", "genai_prices"}}
 assert asyncio.run(model.acomplete([User("Hi")])).usage.usd == model.complete([User("Hi")]).usage.usd > 0

@@ -17,6 +17,7 @@ from sekisho.models.schemas import ANTHROPIC_STRICT, tool_schema
 from sekisho.models.wire import (
     CONTINUE,
     NO_TEXT,
+    Body,
     digest,
     dumps,
     dumps_each,
@@ -75,7 +76,7 @@ class AnthropicCodec(Codec):
     path = "messages"
     strict_rules = ANTHROPIC_STRICT
 
-    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
+    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[Body, Reader]:
         text, messages = self.split_system(request)
         system = [_piece("head", [_text(text)])] if text else []
         tools = self.once(request.tools, self._tool)
@@ -94,7 +95,7 @@ class AnthropicCodec(Codec):
             fields,
             tools=[piece.data for piece in tools],
             system=[piece.data for piece in system],
-            messages=[_in_turns(history)],
+            messages=_in_turns(history),
         )
         return body, AnthropicReader(self, request, on_delta, fingerprint)
 
@@ -249,7 +250,7 @@ def _unpaired(blocks: list[Block], is_open: bool) -> list[Block]:
     return unanswered + [results[use] for use in results.keys() - uses.keys()]
 
 
-def _in_turns(pieces: list[_Piece]) -> bytes:
+def _in_turns(pieces: list[_Piece]) -> Body:
     """Neighbouring pieces of one role make one message."""
     parts, was_assistant = [], None
     for piece in pieces:
@@ -261,7 +262,7 @@ def _in_turns(pieces: list[_Piece]) -> bytes:
         parts.append(piece.data)
         was_assistant = is_assistant
     parts[0] = parts[0].removeprefix(b"]},")
-    return b"".join([*parts, b"]}"])
+    return Body([*parts, b"]}"])
 
 
 def _ends_of_requests(pieces: list[_Piece]) -> list[int]:

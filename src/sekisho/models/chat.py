@@ -12,6 +12,7 @@ from sekisho.models.files import data_url
 from sekisho.models.wire import (
     CONTINUE,
     NO_TEXT,
+    Body,
     dumps,
     legal_id,
     legal_name,
@@ -61,7 +62,7 @@ class ChatCodec(Codec):
     provider = "openai-chat"
     path = "chat/completions"
 
-    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
+    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[Body, Reader]:
         fields: dict[str, Any] = {"model": self.name, self.quirks.max_tokens_field: self.max_tokens(request)}
         fields |= self._sampling
         if request.tools:

@@ -18,7 +18,7 @@ from sekisho.models.quirks import ProviderQuirks
 from sekisho.models.schemas import OPENAI_STRICT, Schema, StrictRules, drop_added_nulls, strict_schema, tool_schema
 from sekisho.models.text_calls import CALL_IN_TEXT, has_call
 from sekisho.models.think_tags import ThinkTagSplitter, split_thinking
-from sekisho.models.wire import NO_TEXT, dumps, parse_call, parse_json
+from sekisho.models.wire import NO_TEXT, Body, dumps, parse_call, parse_json
 from sekisho.transcript import (
     Call,
     Delta,
@@ -65,7 +65,7 @@ class Codec(ABC):
 
     _last_tools: tuple[tuple[ToolSpec, ...] | None, list[Any]] = None, []
 
-    def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, "Reader"]:
+    def encode(self, request: Request, on_delta: OnDelta | None) -> tuple[Body, "Reader"]:
         """The body to send, and the reader of its answer."""
         if (most := self.quirks.max_tools) and len(request.tools) > most:
             raise ModelError(
@@ -78,7 +78,7 @@ class Codec(ABC):
         return body, reader
 
     @abstractmethod
-    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, "Reader"]:
+    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[Body, "Reader"]:
         """The same, for a request that keeps to the provider's limits."""
 
     def changed(self, quirks: Mapping[str, Any]) -> Self:

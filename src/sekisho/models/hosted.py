@@ -19,6 +19,7 @@ from sekisho.models.errors import MAX_MESSAGE_CHARACTERS, AuthenticationError, C
 from sekisho.models.files import PAGE_TEXT_TOKENS, is_pdf, page_count
 from sekisho.models.prices import Listing, Prices, listing
 from sekisho.models.quirks import ProviderQuirks, chosen_quirks, known_quirks
+from sekisho.models.wire import Body
 from sekisho.transcript import File, Reply, Usage
 
 if TYPE_CHECKING:
@@ -186,12 +187,12 @@ class HostedModel(Model):
             raise AuthenticationError(f"The API key of {self.name} has characters that no key has. {self._key_remedy}")
         return key
 
-    def _headers(self, key: str, body: bytes) -> dict[str, str]:
+    def _headers(self, key: str, body: Body | None) -> dict[str, str]:
         own = {"Content-Type": "application/json", **(self._key_headers(key) if key else {})}
         headers = {name.lower(): value for name, value in (own | self._settings.get("headers", {})).items()}
         if log.isEnabledFor(logging.DEBUG):
-            shown = dict.fromkeys(headers, "[redacted]")
-            log.debug("POST %s %s %s", self._route.shown, shown, self._redacted(body.decode(), key))
+            shown, text = dict.fromkeys(headers, "[redacted]"), body.whole().decode() if body else ""
+            log.debug("POST %s %s %s", self._route.shown, shown, self._redacted(text, key))
         return headers
 
     def _finished(self, reply: Reply, key: str) -> Reply:
@@ -227,7 +228,7 @@ def _workaround(
     """A change that meets the server's complaint and writes this request differently. `settled` quirks stay."""
     for changes in workarounds(error, codec.quirks):
         if settled.isdisjoint(changes):
-            before, after = (each.encode(request, on_delta)[0] for each in (codec, codec.changed(changes)))
+            before, after = (each.encode(request, on_delta)[0].parts for each in (codec, codec.changed(changes)))
             if before != after:
                 return changes
     return None

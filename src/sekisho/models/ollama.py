@@ -17,7 +17,7 @@ from sekisho.models.files import in_base64
 from sekisho.models.hosted import HostedModel, Key, Settings, checked
 from sekisho.models.prices import Prices
 from sekisho.models.schemas import tool_schema, without_references
-from sekisho.models.wire import CONTINUE, NO_TEXT, dumps, legal_name, request_body, result_text
+from sekisho.models.wire import CONTINUE, NO_TEXT, Body, dumps, legal_name, request_body, result_text
 from sekisho.transcript import Message, Reply, ToolResult, ToolSpec, Usage, User
 
 _MOST_CHARACTERS_PER_TOKEN = 6  # Prose has about four.
@@ -83,12 +83,12 @@ class Ollama(HostedModel):
             return
         self._is_native = is_native
 
-    async def _api(self, path: str, body: bytes | None = None) -> dict[str, Any]:
+    async def _api(self, path: str, body: Body | None = None) -> dict[str, Any]:
         from sekisho.models.transport import Attempt, Route
 
         reader = _ObjectReader(self._codec, Request(()), None)
         attempt = Attempt(Route(f"{self._root}/api/{path}"), reader, self._settings.get("timeout"))
-        await attempt.send(self._headers(await self._current_key(), body or b""), body)
+        await attempt.send(self._headers(await self._current_key(), body), body)
         return reader.value
 
 
@@ -120,7 +120,7 @@ class OllamaCodec(Codec):
     provider = "ollama"
     path = "api/chat"
 
-    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
+    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[Body, Reader]:
         options = self.chosen("temperature", "top_p", "stop", "seed", context_window="num_ctx")
         effort = self.settings.get("reasoning_effort")
         fields = self.with_extra(

@@ -17,6 +17,7 @@ from sekisho.models.hosted import HostedModel, Key, Settings, checked
 from sekisho.models.prices import listing
 from sekisho.models.quirks import known_quirks
 from sekisho.models.responses import ResponsesCodec
+from sekisho.models.wire import Body
 from sekisho.transcript import Reply
 
 _KEY_VARIABLES = {
@@ -211,5 +212,5 @@ class Anthropic(HostedModel):
     def _key_headers(self, key: str) -> dict[str, str]:
         return super()._key_headers(key) if self._uses_token else {"x-api-key": key}
 
-    def _headers(self, key: str, body: bytes) -> dict[str, str]:
+    def _headers(self, key: str, body: Body | None) -> dict[str, str]:
         return {"anthropic-version": self._version} | super()._headers(key, body)

@@ -14,6 +14,7 @@ from sekisho.models.files import data_url
 from sekisho.models.wire import (
     CONTINUE,
     NO_TEXT,
+    Body,
     dumps,
     dumps_each,
     fits_layout,
@@ -35,7 +36,7 @@ class ResponsesCodec(Codec):
     provider = "openai-responses"
     path = "responses"
 
-    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[bytes, Reader]:
+    def _encode(self, request: Request, on_delta: OnDelta | None) -> tuple[Body, Reader]:
         system, messages = self.split_system(request)
         fields = self.with_extra(self._fields(request, system, self.streams(request, on_delta)))
         tools = self.once(request.tools, lambda tool: dumps({"type": "function", **self.function(tool)}))

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import email.utils
 import functools
-import io
 import logging
 import os
 import random
@@ -23,13 +22,12 @@ from sekisho import forks
 from sekisho.models.codec import PROGRESS_SECONDS, Reader
 from sekisho.models.errors import ModelError, QuotaError, RateLimitError, UnavailableError, billed, error_from
 from sekisho.models.sse import EventStream, LineStream
-from sekisho.models.wire import loads
+from sekisho.models.wire import PIECE_BYTES, Body, loads
 
 CONNECT_SECONDS = 10
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 8.0
 MAX_RETRY_AFTER_SECONDS = 120
 MAX_REPLY_BYTES = 128 << 20
-_LARGE_BODY_BYTES = 1 << 20  # Past this, aiohttp wants a file, which it sends in pieces.
 
 _QUICK_TO_CONNECT = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
 _PATIENT = aiohttp.ClientTimeout(total=None)
@@ -122,17 +120,20 @@ class Attempt:
         self.headers: Mapping[str, str] = {}
         self.timed_out = False
 
-    async def send(self, headers: dict[str, str], body: bytes | None) -> None:
+    async def send(self, headers: dict[str, str], body: Body | None) -> None:
         """Feed the answer to the reader, or raise `ModelError`. Without a body, the request is a GET."""
         method = "GET" if body is None else "POST"
         route, session, started = self.route, await _session(), time.monotonic()
+        is_large = body is not None and body.size >= PIECE_BYTES
+        if body and is_large:  # Or aiohttp would use chunked encoding, which some servers refuse.
+            headers = headers | {"content-length": str(body.size)}
         try:
             async with (
                 asyncio.timeout(self.timeout) as deadline,
                 session.request(
                     method,
                     route.url,
-                    data=io.BytesIO(body) if body and len(body) >= _LARGE_BODY_BYTES else body,
+                    data=body and (body.pieces() if is_large else body.whole()),
                     headers=headers,
                     proxy=route.proxy,
                     ssl=route.ssl,

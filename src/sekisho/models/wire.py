@@ -1,11 +1,13 @@
 """The spellings that every wire format shares: JSON, call ids, arguments and results."""
 
 import base64
+import bisect
 import functools
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import msgspec
@@ -18,6 +20,7 @@ NO_TEXT = "(empty)"
 CONTINUE = "Continue."
 
 MAX_NESTING = 100
+PIECE_BYTES = 1 << 20  # A larger request is sent in pieces.
 
 _ILLEGAL_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 _compiled = functools.cache(re.compile)
@@ -63,16 +66,45 @@ def parse_json(text: str) -> Any:
     return text
 
 
-def request_body(fields: dict[str, Any], **arrays: list[bytes]) -> bytes:
-    """A JSON object of `fields`, and of arrays whose items are already encoded. Empty arrays are left out."""
+class Body:
+    """JSON in the parts that it was encoded in. A history with images is too large to be copied whole."""
+
+    def __init__(self, parts: list[bytes]) -> None:
+        self.parts = parts
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(map(len, self.parts))
+
+    def whole(self) -> bytes:
+        return b"".join(self.parts)
+
+    async def pieces(self) -> AsyncIterator[bytes]:
+        """Neighbouring parts, put together until they are worth a write."""
+        ends, start = list(itertools.accumulate(map(len, self.parts), initial=0)), 0
+        while start < len(self.parts):
+            stop = bisect.bisect_left(ends, ends[start] + PIECE_BYTES)
+            yield b"".join(self.parts[start:stop])
+            start = stop
+
+
+def request_body(fields: dict[str, Any], **arrays: list[bytes] | Body) -> Body:
+    """A JSON object of `fields`, and of arrays whose items are already encoded. Empty arrays are left out.
+
+    A `Body` is what stands between an array's brackets, commas included.
+    """
     parts = [dumps(fields)[:-1]]
     for name, items in arrays.items():
-        if items:  # The brackets go onto the first and last item, so that a long history is copied only once.
-            parts += items
-            parts[-len(items)] = b'"%b":[%b' % (name.encode(), items[0])
-            parts[-1] += b"]"
-    parts[-1] += b"}"
-    return b",".join(parts)
+        if items:
+            parts += [b',"%b":[' % name.encode(), *(items.parts if isinstance(items, Body) else _spaced(items)), b"]"]
+    parts.append(b"}")
+    return Body(parts)
+
+
+def _spaced(items: list[bytes]) -> list[bytes]:
+    parts = [b","] * (2 * len(items) - 1)
+    parts[::2] = items
+    return parts
 
 
 def digest(data: bytes) -> int:
