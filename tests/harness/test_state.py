@@ -59,11 +59,12 @@ def test_state_can_be_typed(kind):
     assert result.state == kind(days=[date(2030, 1, 2), date(2031, 1, 2)])
 
 
-def test_a_typed_state_refuses_what_does_not_fit():
+def test_a_typed_state_refuses_what_does_not_fit(caplog):
     agent = Agent(ScriptedModel(call("act"), "ok"), tools=[acting(lambda state: state.days.append("x"))], state=Model)
     result = agent.run("Go.")
     assert result.state == Model() and "days" in results(result)[0].text
-    with pytest.raises(SekishoError, match="no valid Model: days"):
+    assert "act ran, and its changes to the state are lost" in caplog.text
+    with pytest.raises(SekishoError, match="not a valid Model: days"):
         agent.run("Go.", state={"days": 5})
 
 
@@ -74,13 +75,59 @@ def test_what_json_would_change_is_refused_with_the_remedy(value):
     assert run(lambda state: state.update(value=value), {}).state == {}
 
 
+@pytest.mark.parametrize(
+    ("state", "place"),
+    [
+        ({"loans": [{"id": 1}, {"due": date(2030, 1, 2)}]}, "state['loans'][1]['due'], of the type date,"),
+        ({"client": object()}, "state['client'], of the type object,"),
+        ({"": (1,)}, "state[''], of the type tuple,"),
+        ({0: "zero"}, "The key 0 in state "),
+        ({"seats": {(1, 2): "taken"}}, "The key (1, 2) in state['seats'] "),
+    ],
+)
+def test_the_error_names_the_place_of_what_json_would_change(state, place):
+    with pytest.raises(SekishoError) as caught:
+        run(print, state)
+    assert str(caught.value).startswith(place)
+
+
+def test_a_state_that_contains_itself_ends_the_run_and_leaves_no_doubt_about_the_write():
+    result = run(lambda state: state.update(member={"loans": [state]}), {})
+    assert (result.status, result.state, statuses(result)) == ("terminated", {}, [("act", "withheld")])
+    assert "contains itself" in result.reason
+
+
+def test_before_tool_may_not_change_the_state_and_its_author_is_told(caplog):
+    class Count(Harness):
+        def before_tool(self, call, ctx):
+            ctx.state["attempts"] = 1
+
+    result = run(print, {}, harness=[Count()])
+    assert statuses(result) == [("act", "denied")] and "before_tool hook changed the state" in caplog.text
+
+
+def test_a_recovery_function_can_redo_the_changes_that_its_write_lost():
+    def pay(state):
+        state["spent"] = 1
+        raise UncertainError("No reply.")
+
+    def ask_the_bank(ctx: Context):
+        ctx.state["spent"] = 2
+        return "Paid."
+
+    (act := acting(pay)).recover(ask_the_bank)
+    agent = Agent(ScriptedModel(call("act"), "ok"), tools=[act])
+    result = agent.resume(agent.run("Go.").run_id)
+    assert (result.status, result.state) == ("done", {"spent": 2})
+
+
 @pytest.mark.parametrize(("effect", "status", "runs"), [("write", "terminated", 1), ("read", "done", 2)])
 def test_a_run_does_not_go_on_after_a_write_whose_changes_cannot_be_stored(effect, status, runs, caplog):
     ran = []
     act = acting(lambda state: (ran.append(1), state.update(spent=50, orders=[("tea", 50)])), effect)
     result = Agent(ScriptedModel(call("act"), call("act"), "ok"), tools=[act]).run("Go.", state={"spent": 0})
     assert (result.status, len(ran), result.state) == (status, runs, {"spent": 0})
-    assert "changes that act made to the state are lost: state['orders']" in caplog.text
+    assert "What act, or a hook after it, changed in the state is lost: state['orders'][0]" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,14 @@ from sekisho.gate.ruling import Ruling
 from sekisho.run import arguments
 from sekisho.run.calls import CallState, Question
 from sekisho.run.labels import Labels
+from sekisho.run.run import log
 from sekisho.run.state import StateError
 from sekisho.text import clip
 from sekisho.tools.marks import Grounded
 from sekisho.transcript import Call, Verdict
 
 MAX_REWRITES = 8
+CHANGED_STATE = "A guard or before_tool hook changed the state. They may run twice, so do that in after_tool."
 
 
 async def judge(call: GatedCall) -> Judgement:
@@ -113,7 +115,8 @@ async def _ask_rules(call: GatedCall) -> Ruling:
     else:
         ruling.say("deny", "Rules keep rewriting the call. A rewrite must leave its own result alone.", "before_tool")
     if ruling.drafts and _changed_state(ruling):
-        ruling.say("deny", "A guard changed the state. Guards may run twice, so do that in after_tool.", "state")
+        log.error("The call of %s is denied. %s", call.tool.name, CHANGED_STATE)
+        ruling.say("deny", CHANGED_STATE, "state")
     return ruling
 
 

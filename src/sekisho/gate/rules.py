@@ -82,10 +82,12 @@ async def state_changes(
             if change := draft.change():
                 accepted.append(await _vetted(caller, draft, change.replace(by=by, parent=draft.scope), own))
     except state.UnstorableError as error:
-        log.error("The changes that %s made to the state are lost: %s", by, error)
+        log.error("What %s, or a hook after it, changed in the state is lost: %s", by, error)
         # To go on after a write would leave the rules judging by a state that knows nothing of it.
         own.say("terminate" if after_write else "deny", str(error), "state")
     except state.StateError as error:
+        if after_write:  # The model may yet give a value that fits, so the run goes on.
+            log.warning("%s ran, and its changes to the state are lost: %s", by, error)
         own.say("deny", str(error), "state")
     ruling.verdicts += own.verdicts
     labels |= ruling.read | own.quoted | ledger.labels.reaching(caller.parent)

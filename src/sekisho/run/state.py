@@ -20,7 +20,6 @@ from sekisho.tools.stored import Style, has_tags, lost_in, shape_of
 from sekisho.transcript import StateChange
 
 _ABSENT = object()
-_NOT_JSON = "The state cannot be stored as JSON ({}). Keep other objects in your tools."
 
 
 class StateError(SekishoError, ValueError):
@@ -72,6 +71,8 @@ def admit(state: Any, stored: Mapping[str, Any], type_: Any) -> dict[str, Any]:
     except Exception:  # Perhaps only because a validator cannot take what it made earlier in the thread.
         check(stored, given, type_)
         return given
+    if not given and all(key in stored or _is_default(validated, key, type_) for key in _fields(type_)):
+        return {}  # As on most turns, and writing a large state out is slow.
     record = _dump_typed(validated, type_)
     new = [*(key for key in given if key in record), *_made_up(validated, record, stored, type_)]
     return given | {key: record[key] for key in new if not any(lost_in(record[key]))}
@@ -128,22 +129,47 @@ def as_shown(stored: Mapping[str, Any], type_: Any) -> dict[str, Any]:
 
 def _dump_plain(state: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
-    except (TypeError, ValueError) as error:
-        raise UnstorableError(_NOT_JSON.format(error)) from None
-    if key := next((key for key in state if stored.get(key, _ABSENT) != state[key]), None):
+        stored: dict[str, Any] = _through_json(state := dict(state))
+        if stored == state:
+            return stored
+        culprit = next(_not_json(state, "state"), "The state")
+    except RecursionError:
         raise UnstorableError(
-            f"state[{key!r}] would not come back from JSON as it is. Use dicts with text keys, lists, text, numbers "
-            "and booleans, or give the state a type: Agent(state=YourClass)."
-        )
-    return stored
+            "The state cannot be stored as JSON: it contains itself, or is nested too deeply. Refer to a record by "
+            "its id."
+        ) from None
+    raise UnstorableError(
+        f"{culprit} would not come back from JSON as it is. Use dicts with text keys, lists, text, numbers and "
+        "booleans, or give the state a type: Agent(state=YourClass). Other objects belong in deps."
+    )
+
+
+def _through_json(value: Any) -> Any:
+    try:
+        return msgspec.json.decode(msgspec.json.encode(value))
+    except (TypeError, ValueError):
+        return _ABSENT
+
+
+def _not_json(value: Any, place: str) -> Iterator[str]:
+    """Where each value or key is that JSON would change."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if _through_json({key: None}) != {key: None}:
+                yield f"The key {key!r} in {place}"
+            yield from _not_json(item, f"{place}[{key!r}]")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _not_json(item, f"{place}[{index}]")
+    elif not same(_through_json(value), value):
+        yield f"{place}, of the type {type(value).__name__},"
 
 
 def _dump_typed(state: Any, type_: Any) -> dict[str, Any]:
     try:
         return dict(_shape(type_).write(state))
     except (TypeError, ValueError, RecursionError) as error:
-        raise UnstorableError(_NOT_JSON.format(error)) from None
+        raise UnstorableError(f"The state cannot be stored as JSON ({error}). Other objects belong in deps.") from None
 
 
 def _storable(stored: dict[str, Any]) -> dict[str, Any]:
@@ -229,7 +255,7 @@ def _refusing(type_: Any) -> Iterator[None]:
     try:
         yield
     except pydantic.ValidationError as error:
-        raise StateError(f"The state is no valid {type_.__name__}: {describe(error)}") from None
+        raise StateError(f"The state is not a valid {type_.__name__}: {describe(error)}") from None
 
 
 def _own(stored: Mapping[str, Any], type_: Any) -> dict[str, Any]:
