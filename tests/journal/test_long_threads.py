@@ -269,6 +269,12 @@ def test_runs_that_were_resumed_are_let_go_like_any_other():
     [
         lambda state, text: state.setdefault("list", []).append(text),
         lambda state, text: state.update(list=[text, *state.get("list", [])]),
+        lambda state, text: state.update(ring=[*state.get("ring", []), text][-50:]),
+        lambda state, text: state.update(sorted=sorted([*state.get("sorted", []), text[:100], text[100:]])),
+        lambda state, text: (
+            (loans := state.setdefault("loans", [])).append({"item": text, "out": True}),
+            loans[len(loans) // 2].update(out=False),
+        ),
         lambda state, text: state.update(text=state.get("text", "") + text),
         lambda state, text: state.setdefault("dict", {}).update({text: 1}),
         lambda state, text: [
@@ -298,7 +304,9 @@ values = st.recursive(
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(values, values, values)
 def test_an_edit_gives_back_exactly_the_value(shared, old, new):
-    for before, after in [(old, new), ([shared, old, shared], [shared, new, shared]), ({"a": old}, {"a": new})]:
+    changed_once = [(old, new), ([shared, old, shared], [shared, new, shared]), ({"a": old}, {"a": new})]
+    changed_twice = [([old, shared, 1, new], [shared, True, new, old]), ([shared, old, 0], [shared, new, 0, shared])]
+    for before, after in changed_once + changed_twice:
         first, second = StateChange({"key": before}), StateChange({"other": 1, "key": after})
         (stored,) = rows.decode_all([msgspec.json.encode(edits.shorten(second, edits.latest_values([first])))])
         read = edits.expand(stored, [first].__getitem__) if isinstance(stored, edits.StateEdit) else stored

@@ -29,6 +29,12 @@ class Splice(msgspec.Struct, tag=True, array_like=True):
     new: str | list[Any]
 
 
+class Slices(msgspec.Struct, tag=True, array_like=True):
+    """A list that has changed in several places: slices of the old one, each followed by some new items."""
+
+    slices: list[tuple[int, int, list[Any]]]
+
+
 class Item(msgspec.Struct, tag=True, array_like=True):
     """One item of a list has changed."""
 
@@ -43,7 +49,7 @@ class Keys(msgspec.Struct, tag=True, array_like=True):
     removed: list[str]
 
 
-Edit = Whole | Splice | Item | Keys
+Edit = Whole | Splice | Slices | Item | Keys
 
 
 class StateEdit(Entry, frozen=True):
@@ -102,7 +108,28 @@ def _difference(old: Any, new: Any, depth: int = 0) -> Edit:
     end = _shared_length(old[start:][::-1], new[start:][::-1])
     if isinstance(new, list) and len(old) == len(new) == start + 1 + end:
         return Item(start, _difference(old[start], new[start], depth + 1))
-    return Splice(start, len(old) - end, new[start : len(new) - end]) if start or end else Whole(new)
+    splice = Splice(start, len(old) - end, new[start : len(new) - end])
+    if isinstance(new, list) and (kept := _kept_inside(splice, old)):
+        return kept
+    return splice if start or end else Whole(new)
+
+
+def _kept_inside(splice: Splice, old: list[Any]) -> Slices | None:
+    """The same edit, if it can reuse some of the items that it replaces. Greedy, so that it takes linear time."""
+    if not splice.new or splice.start == splice.stop:
+        return None
+    replaced = {place: msgspec.json.encode(old[place]) for place in range(splice.start, splice.stop)}
+    first_places = {text: place for place, text in reversed(replaced.items())}
+    slices: list[tuple[int, int, list[Any]]] = [(0, splice.start, [])]
+    for item in splice.new:
+        text, (start, stop, added) = msgspec.json.encode(item), slices[-1]
+        if not added and replaced.get(stop) == text:
+            slices[-1] = start, stop + 1, added
+        elif text in first_places:
+            slices.append((first_places[text], first_places[text] + 1, []))
+        else:
+            added.append(item)
+    return Slices([*slices, (splice.stop, len(old), [])]) if len(slices) > 1 else None
 
 
 def _applied(edit: Edit, old: Any) -> Any:
@@ -111,6 +138,8 @@ def _applied(edit: Edit, old: Any) -> Any:
             return value
         case Splice(start, stop, new):
             return old[:start] + new + old[stop:]
+        case Slices(slices):
+            return [item for start, stop, new in slices for item in (*old[start:stop], *new)]
         case Item(index, inner):
             return [*old[:index], _applied(inner, old[index]), *old[index + 1 :]]
         case Keys(edits, removed):
