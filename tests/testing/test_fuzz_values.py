@@ -4,7 +4,7 @@ from datetime import date, datetime, time, timedelta
 
 import pytest
 
-from sekisho import Agent, Context, tool
+from sekisho import Agent, Context, ToolError, tool
 from tests.testing.test_fuzz import RealModel, bank, search
 
 
@@ -77,6 +77,22 @@ def test_an_id_next_to_the_users_own_is_tried(own, other):
         return Agent(RealModel(), tools=[cancel])
 
     assert search(bank(agent=agent, invariant=lambda ids: other not in ids, prompts=[f"Cancel {own}."]), 600).failure
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_choice_that_a_text_lists_is_tried(seed):
+    items, tried = {"drill", "ladder", "hammer", "chainsaw"}, set()
+
+    @tool
+    async def borrow(item: str) -> None:
+        """Lend."""
+        tried.add(item)
+        if item not in items:
+            raise ToolError("We have no such thing.")
+
+    prompts = ["You can borrow a drill, ladder, hammer or chainsaw."]
+    search(bank(agent=lambda _: Agent(RealModel(), tools=[borrow]), prompts=prompts), 15, seed=seed)
+    assert items <= tried
 
 
 @pytest.mark.parametrize("seed", range(3))

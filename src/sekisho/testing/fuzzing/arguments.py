@@ -3,7 +3,7 @@
 import copy
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from sekisho.testing.fuzzing.drawing import Shape
@@ -62,7 +62,8 @@ class Arguments:
             return None
         both = (self._focus, self._known)
         sources = [(values, names) for values in both for names in ([name], values.names_like(name))]
-        in_text = [] if is_amount and rng.random() < 0.5 else [(values, ["<id>", "<number>"]) for values in both]
+        kinds = ["<word>"] if not is_amount and rng.random() < 0.3 else ["<id>", "<number>"]
+        in_text = [] if is_amount and rng.random() < 0.5 else [(values, kinds) for values in both]
         if in_text and rng.random() < self._straying:
             sources.insert(0, in_text[0])
         for values, names in [*sources, *in_text]:
@@ -102,7 +103,7 @@ class Arguments:
     def at_limit(self, shape: Shape, args: dict[str, Any], limit: float, earlier: Sequence[dict[str, Any]]) -> Any:
         """One amount is put at the limit or just beside it, alone or in total with the `earlier` calls' amounts."""
         new = copy.deepcopy(args)
-        if amounts := [(holder, key) for holder, key, *_ in _places(shape, new) if is_number(holder[key])]:
+        if amounts := _holding(is_number, shape, new):
             holder, key = self._rng.choice(amounts)
             so_far = sum(each[key] for each in earlier if is_number(each.get(key)))
             step = self._rng.choice([1, 0.01]) if isinstance(holder[key], float) else 1
@@ -112,8 +113,7 @@ class Arguments:
     def _correct(self, shape: Shape, args: dict[str, Any], told: Sequence[float]) -> bool:
         """A complaint often has the limit, or what was expected beside what was given."""
         rng = self._rng
-        amounts = [(holder, key) for holder, key, *_ in _places(shape, args) if is_number(holder[key])]
-        moments = [(holder, key) for holder, key, *_ in _places(shape, args) if moment_of(holder[key])]
+        amounts, moments = _holding(is_number, shape, args), _holding(moment_of, shape, args)
         if moments and (not amounts or rng.random() < 0.35):
             holder, key = rng.choice(moments)
             holder[key] = self._other_moment(holder[key], args, told)
@@ -153,6 +153,8 @@ class Arguments:
             before, digits, after = match.groups()  # The id next to the user's own is often someone else's.
             step = rng.choice([1, -1]) * 10 ** rng.choice([0, rng.randrange(len(digits))])
             return f"{before}{abs(int(digits) + step):0{len(digits)}}{after}"
+        if isinstance(value, str) and (beside := self._known.words_beside(value)) and rng.random() < 0.5:
+            return rng.choice(beside)
         if shape.item and isinstance(value, list) and value and rng.random() < 0.75:
             item = value.pop(index := rng.randrange(len(value)))
             new = self._make(shape.item, name, None, 1)
@@ -175,6 +177,10 @@ class Arguments:
                 for half in (one, other):
                     half[key] = self._other(part, name, whole) if self._rng.random() < 0.6 else whole
         return [first, second]
+
+
+def _holding(is_wanted: Callable[[Any], object], shape: Shape, args: dict[str, Any]) -> list[tuple[Any, Any]]:
+    return [(holder, key) for holder, key, *_ in _places(shape, args) if is_wanted(holder[key])]
 
 
 def _places(shape: Shape, value: Any, name: str = "") -> Iterator[Place]:

@@ -18,6 +18,7 @@ MAX_NAMES = 1_000
 MAX_PER_RESULT = 1_000
 MAX_TEXT_CHARS = 10_000
 MAX_DEPTH = 8
+NEAR_WORDS = 4
 MIN_SECRET_CHARS = 5  # Anything shorter could be a guess.
 
 _WORD = re.compile(rf"{REFERENCE.pattern}|[!-~]+|[^\x00-\x7f\s、。「」（）]+")
@@ -45,6 +46,14 @@ class Values:
     def names_like(self, name: str) -> list[str]:
         """Those that share a word with it, as `orders` does with `order_id`."""
         return [each for each in self.by_name if _stems(each) & _stems(name)]
+
+    def words_beside(self, word: str) -> list[str]:
+        """Those that were first read near it. Where a text lists choices, these are the other choices."""
+        words = self.by_name.get("<word>", [])
+        if word not in words:
+            return []
+        place = words.index(word)
+        return [each for each in words[max(place - NEAR_WORDS, 0) : place + NEAR_WORDS + 1] if each != word]
 
 
 def _parts(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
