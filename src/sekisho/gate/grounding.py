@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
 from sekisho.gate.call import GatedCall
@@ -15,6 +15,8 @@ from sekisho.tools.marks import Grounded, Path
 from sekisho.transcript import Decision, Entry, Imported, Label, Reply, Started, ToolResult, User
 
 MAX_NAMED = 5
+
+_SOURCES = frozenset({User, Started, Decision, ToolResult, Imported})
 
 # In these scripts a word can follow another with no space between, so no neighbour shows that a value goes on.
 _UNSPACED = frozenset({"CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"})
@@ -49,13 +51,10 @@ def _unread(call: GatedCall, path: Path) -> Labels:
 
 
 def _has_source(ledger: Ledger, spellings: set[str], unread: Labels) -> bool:
-    for position in reversed(range(len(ledger.entries))):
-        entry = ledger.entries[position]
-        message = entry.message if type(entry) is Imported else entry
-        if not _mentions(texts := _texts(message), spellings):
-            continue
+    for position, message in _mentioning(ledger.entries, spellings):
         if not isinstance(message, ToolResult):
             return True
+        texts = _texts(message)
         if unread & ledger.labels.reaching(message.parent).union(message.labels):
             message = ToolResult(message.call_id, _shown(message), status=message.status, cause=message.cause)
             if not _mentions(texts := _texts(message), spellings):
@@ -68,6 +67,15 @@ def _has_source(ledger: Ledger, spellings: set[str], unread: Labels) -> bool:
         if not is_echo or (is_record and not spellings.isdisjoint(texts)):
             return True
     return False
+
+
+def _mentioning(entries: Sequence[Entry], spellings: set[str]) -> Iterator[tuple[int, Entry]]:
+    """From the latest back. An invented value is sought in the whole thread, so ruling an entry out is quick."""
+    for position in reversed(range(len(entries))):
+        if type(entry := entries[position]) in _SOURCES:
+            message = entry.message if type(entry) is Imported else entry
+            if (texts := _texts(message)) and _mentions(texts, spellings):
+                yield position, message
 
 
 def _shown(result: ToolResult) -> str:
@@ -132,7 +140,11 @@ def _normal(text: str) -> str:
 
 
 def _mentions(texts: list[str], spellings: set[str]) -> bool:
-    return any(_has_whole(text, value) for value in spellings for text in texts if value in text)
+    for value in spellings:
+        for text in texts:
+            if value in text and _has_whole(text, value):
+                return True
+    return False
 
 
 def _has_whole(text: str, value: str) -> bool:

@@ -112,9 +112,9 @@ class Lifecycle:
         if (thread := await self.journal.thread_of(run_id)) is None:
             raise JournalError(f"There is no run {run_id} in this journal. To outlive a process, runs need journal=.")
         async with self.journal.writer(thread) as writer:
-            if answers and isinstance(answers, Mapping):
-                run_id = run_to_answer_in(writer.entries, answers) or run_id
             latest = await folds.ledger_of(writer)
+            if answers and isinstance(answers, Mapping):
+                run_id = run_to_answer_in(latest, answers) or run_id
             run = Run(run_id, thread, writer, folds.through(latest, run_id), self.config.observers, listener, deps)
             scope = self._scope(run, output)
             try:

@@ -6,13 +6,13 @@ passes the gate like any other.
 """
 
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from sekisho.run.calls import CallState
 from sekisho.run.ledger import Ledger
 from sekisho.run.scope import AgentScope
-from sekisho.transcript import Call, Entry, Reply, ToolResult, Verdict, begins_run
+from sekisho.transcript import Call, Reply, ToolResult, Verdict, begins_run
 
 ANSWERED = "[A call that was waiting for a person has had its answer. Report what comes of it.]"
 
@@ -51,15 +51,17 @@ def were_left_open(ledger: Ledger, keys: Collection[str]) -> bool:
     return bool(keys) and left_open.issuperset(keys)
 
 
-def run_to_answer_in(entries: Sequence[Entry], questions: Collection[str]) -> str | None:
+def run_to_answer_in(ledger: Ledger, questions: Collection[str]) -> str | None:
     """For questions that were left open, the run that made their calls again, or else the thread's latest.
 
     If a run after that asked one of the other questions, it is that run.
     """
+    if all(ledger.questions[key].verdict.pauses for key in questions if key in ledger.questions):
+        return None  # The usual case needs no look at the whole thread.
     asked: set[str] = set()  # The ids of their calls.
     waiting: set[str] = set()
     latest = answer_in = None
-    for entry in entries:
+    for entry in ledger.entries:
         if begins_run(entry):
             latest = entry.run_id
         elif type(entry) is Verdict and entry.call and entry.id in questions:
