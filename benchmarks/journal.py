@@ -200,6 +200,7 @@ def listing(place, count, rounds=30):
         "questions of a role and a tenant": lambda: len(journal.questions("3", tenant)),
         "questions of any role": lambda: len(journal.questions()),
         "runs of a tenant": lambda: len(journal.runs(metadata=tenant)),
+        "unfinished runs of a tenant": lambda: len(journal.runs(status="unfinished", metadata=tenant)),
         "usage of a tenant": lambda: journal.usage(metadata=tenant).requests,
     }
     return {

@@ -33,10 +33,11 @@ ONE_REQUEST = Usage(1, 10, 5, usd=0.25)
 clock = itertools.count(1)
 
 
-def write(journal, run_id, *entries, thread=None, metadata=None):
+def write(journal, run_id, *entries, thread=None, metadata=None, ending=None):
     """A run of one request, with these entries before its end."""
     start = Started(run_id, "agent", format=2, metadata=metadata or {})
-    run = [start, User("Hi."), Reply("Hello.", usage=ONE_REQUEST), *entries, Finished("done", output="Hello.")]
+    ending = [Finished("done", output="Hello.")] if ending is None else ending
+    run = [start, User("Hi."), Reply("Hello.", usage=ONE_REQUEST), *entries, *ending]
 
     async def append():
         async with journal.writer(thread or run_id) as writer:
@@ -67,6 +68,26 @@ def test_runs_are_listed_and_summed_by_metadata(journal):
     assert len(set(journal.runs(metadata={}))) == 5
     assert journal.usage(metadata=NORTH) == Usage(3, 30, 15, usd=0.75)
     assert (journal.usage().requests, journal.usage(metadata={"tenant": "west"})) == (5, Usage())
+
+
+@pytest.mark.parametrize("status", ["unfinished", "cancelled"])
+def test_what_a_server_keeps_looking_for_is_found_without_reading_the_other_runs(tmp_path, status, monkeypatch):
+    journal, plans = open_journal(tmp_path / "runs.db"), []
+    for run_id, metadata in zip("abcd", [NORTH, SOUTH, NORTH, NORTH], strict=True):
+        ending = {"unfinished": (), "cancelled": (Finished("cancelled"),)}[status]
+        write(journal, run_id, metadata=metadata, ending=None if run_id == "c" else ending)
+    execute = journal._store.execute
+
+    def explained(statement, parameters=()):
+        if "status = ?" in statement:
+            plans.extend(row[-1].decode() for row in execute(f"EXPLAIN QUERY PLAN {statement}", parameters))
+        return execute(statement, parameters)
+
+    monkeypatch.setattr(journal._store, "execute", explained)
+    assert ids(journal.runs(status=status, metadata=NORTH)) == ["d", "a"]
+    assert ids(journal.runs(status=status, metadata=NORTH, before="d")) == ["a"]
+    assert plans and all("SEARCH" in step or "SUBQUERY" in step for step in plans)
+    assert sum("sekisho_runs_by_status" in step for step in plans) == 2
 
 
 def test_questions_are_listed_oldest_first_by_role_metadata_and_thread(journal):

@@ -131,6 +131,7 @@ def test_a_write_migrates_and_rewrites_no_entry(copy_format_1, sql, version, wri
     before = sql(place := copy_format_1(), ROWS)
     write(place)
     assert version(place) == codec.FORMAT
+    sql(place, "DROP INDEX sekisho_runs_by_status")  # This fails unless the migration has made it.
     assert set(before) < set(after := sql(place, ROWS))
     # Format 1 accepts an entry by this test alone, so a process that is still running it cannot misread a new one.
     assert [row for row in after if row[2] == zlib.crc32(row[3].encode())] == before

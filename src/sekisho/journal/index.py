@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 SINCE_FORMAT = 2
 
+# Few runs have these, and a server keeps asking for them, so their index leads to them sooner than a tag's does.
+_RARE = ("unfinished", "cancelled")
+
 Condition = tuple[str, *tuple[Any, ...]]  # SQL, then its parameters.
 
 
@@ -67,7 +70,7 @@ def find_runs(store: Store, wanted: RunFilter) -> Iterator[RunInfo]:
     join, started, run_id = "", "started", "id"
     if wanted.thread:
         conditions.append(("thread = ?", wanted.thread))
-    elif tags:  # One tag's index gives its runs in order, so a page of them needs no sorting.
+    elif tags and wanted.status not in _RARE:  # One tag's index gives its runs in order, with no sorting.
         join, started, run_id = "JOIN sekisho_metadata ON run = id", "run_started", "run"
         conditions.append(("tag = ?", tags.pop()))
     conditions += [_has_tag("sekisho_runs.id", tag) for tag in tags]

@@ -112,6 +112,10 @@ class PostgresStore(Store):
     def set_format(self, version: int) -> None:
         self.execute("UPDATE sekisho_format SET version = ?", [version])
 
+    def may_index_runs(self) -> bool:
+        is_owner = "SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = 'sekisho_runs'::regclass"
+        return bool(self.execute(is_owner).fetchone()[0])
+
     def before_fork(self) -> None:
         pass
 

@@ -33,6 +33,9 @@ MIGRATIONS: dict[int, tuple[str, ...]] = {
     ),
 }
 
+# It only saves time, and a PostgreSQL role may migrate a journal without the right to index its older tables.
+INDEX_BY_STATUS = "CREATE INDEX IF NOT EXISTS sekisho_runs_by_status ON sekisho_runs (status, started, id)"
+
 
 def statements_after(version: int) -> list[str]:
     """The SQL that brings a journal of this format up to date. An empty database has format 0."""

@@ -70,6 +70,9 @@ class Store(ABC):
         """Whether there is a journal to read. Where this is False, opening would create one."""
         return True
 
+    def may_index_runs(self) -> bool:
+        return True
+
     def commit_is_reachable(self) -> bool:
         """Whether the next process to open the journal will find the commit just made."""
         return True
@@ -101,6 +104,8 @@ class Store(ABC):
         if (version := self.check_format(lock=True)) < codec.FORMAT:
             for statement in schema.statements_after(version):
                 self.execute(statement)
+            if self.may_index_runs():
+                self.execute(schema.INDEX_BY_STATUS)
             if 0 < version < index.SINCE_FORMAT:
                 index.fill(self)
             self.set_format(codec.FORMAT)

@@ -133,9 +133,12 @@ class DatabaseWriter(Writer):
 
         if last := self._last:
             now = spans[0] if spans[0].start == last.start else last
-            update = "UPDATE sekisho_runs SET stop = ?, status = ?, info = ? WHERE id = ? AND stop = ?"
-            if not self._store.execute(update, [*progress(now), last.info.run_id, last.stop]).rowcount:
+            (stop, status, info), run_id = progress(now), last.info.run_id
+            update = "UPDATE sekisho_runs SET stop = ?, info = ? WHERE id = ? AND stop = ?"
+            if not self._store.execute(update, [stop, info, run_id, last.stop]).rowcount:
                 raise self._taken_over()
+            if status != last.info.status:  # Else SQLite would write a page of its index again at every step.
+                self._store.execute("UPDATE sekisho_runs SET status = ? WHERE id = ?", [status, run_id])
         for span in spans:
             if span.start >= self._end:
                 self._begin(span, progress(span))
