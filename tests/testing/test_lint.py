@@ -6,7 +6,8 @@ import pytest
 from pydantic import BaseModel, Field
 
 from sekisho import Agent, Context, DefinitionError, Harness, Tool, tool
-from sekisho.context import Plan, ToolSearch, steps
+from sekisho.context import Plan, Seal, ToolSearch, steps
+from sekisho.harness import Flow
 from sekisho.testing import ScriptedModel, lint
 
 
@@ -298,6 +299,14 @@ def test_a_tool_that_sends_must_say_what_is_trusted():
 
     assert [(each.rule, each.place) for each in lint(fetch_page).findings] == [("unmarked-send", "fetch_page")]
     assert not lint(fetch_page.replace(trusted=["url"])).findings
+
+
+def test_seal_without_flow_is_found_on_the_tools_that_it_leaves_open():
+    text = {"text": {"type": "string", "description": "What to write."}}
+    post = made("post_note", "Post a note.", text, effect="write", usage="When asked to.")
+    tools = [post, made("get_order", "Get an order.", text)]
+    assert found(agent_of(*tools, context=[Seal()])) == [("seal-without-flow", "post_note")]
+    assert found(agent_of(*tools, context=[Seal()], harness=[Flow()])) == found(agent_of(*tools)) == []
 
 
 def test_an_agent_that_is_handed_to_is_checked_too():

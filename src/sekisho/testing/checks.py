@@ -15,6 +15,7 @@ RULES = (
     "wrong-effect",
     "bare-write",
     "unmarked-send",
+    "seal-without-flow",
     "unknown-tool",
     "tool-in-instructions",
     "rule-in-instructions",
@@ -113,6 +114,7 @@ def check(toolset: Toolset) -> Iterator[Finding]:
     yield from _similar(own)
     yield from _spellings(own)
     yield from _instructions(toolset)
+    yield from _sealed_without_flow(own)
 
 
 def _effect(tool: Definition, toolset: Toolset) -> Iterator[Finding]:
@@ -150,6 +152,15 @@ def _marks(tool: Definition) -> Iterator[Finding]:
         message = "It sends data out, and does not say which parameters decide where to."
         fix = "Mark the recipient or URL as Trusted, or name it in trusted=. Sealed content can then go in the others."
         yield Finding("unmarked-send", tool.name, message, fix)
+
+
+def _sealed_without_flow(toolset: Toolset) -> Iterator[Finding]:
+    for tool in toolset.tools if toolset.lacks_flow else ():
+        acts = tool.effect != "read" or bool(tool.contract and tool.contract.sends)
+        if acts and tool.fields:
+            message = "The agent has Seal and no Flow, so sealed content can reach any of its arguments unasked."
+            fix = "Add harness=[Flow()]. Seal only hides content, and Flow decides where it may go."
+            yield Finding("seal-without-flow", tool.name, message, fix)
 
 
 def _is_guarded(tool: Definition, toolset: Toolset) -> bool:

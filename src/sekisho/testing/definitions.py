@@ -119,6 +119,7 @@ class Toolset(NamedTuple):
     place: str = ""
     hooked: bool = False
     whole: bool = False
+    lacks_flow: bool = False  # The agent seals content, and nothing limits where it goes.
 
 
 def _listed(value: Any) -> list[Any]:

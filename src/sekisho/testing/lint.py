@@ -6,6 +6,7 @@ from typing import Any
 
 from sekisho.agent import Agent
 from sekisho.errors import DefinitionError
+from sekisho.harness import Flow
 from sekisho.run.config import AgentConfig
 from sekisho.testing.checks import RULES, Finding, check
 from sekisho.testing.definitions import Definition, Toolset
@@ -46,7 +47,10 @@ def lint(subject: Agent | Lintable | Iterable[Lintable], *, ignore: Iterable[str
 
 def _toolsets(subject: Any) -> Iterator[Toolset]:
     if isinstance(subject, Agent):
-        yield from _of_agent(subject._lifecycle.config, "instructions")
+        config = subject._lifecycle.config
+        own, *others = _of_agent(config, "instructions")
+        lacks_flow = config.seals and not any(isinstance(each, Flow) for each in config.harness)
+        yield from (own._replace(lacks_flow=lacks_flow), *others)  # A sub-agent may inherit its Flow.
         return
     if isinstance(subject, Mapping):  # One definition, or the body of a request or of an MCP listing.
         subject = subject.get("tools", [subject])
