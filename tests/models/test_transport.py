@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import email.utils
 import json
 import logging
@@ -20,6 +21,7 @@ from sekisho.models import (
     ContentFilterError,
     ContextLengthError,
     ModelError,
+    OpenAIChat,
     QuotaError,
     RateLimitError,
     Request,
@@ -45,6 +47,45 @@ def waits(monkeypatch):
 
     monkeypatch.setattr(transport.Attempt, "delay", note)
     return noted
+
+
+@pytest.fixture
+def authority(tmp_path):
+    """A certificate for loopback, and a server's context that presents it."""
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *options], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    return certificate, context
+
+
+@contextlib.asynccontextmanager
+async def raw_server(handle, context=None):
+    """`handle` gets each connection once a request's head has been read, and the length of its body."""
+    connections = []
+
+    async def serve(reader, writer):
+        connections.append((asyncio.current_task(), writer))
+        head = await reader.readuntil(b"\r\n\r\n")
+        with contextlib.suppress(asyncio.CancelledError):
+            await handle(reader, writer, int(re.search(rb"content-length: (\d+)", head, re.I)[1]))
+
+    listening = await asyncio.start_server(serve, "127.0.0.1", 0, ssl=context)
+    listening.sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 200_000)  # Or it may grow to hold a request.
+    try:
+        yield listening.sockets[0].getsockname()[1]
+    finally:
+        listening.close()
+        for task, writer in connections:
+            task.cancel()
+            writer.transport.abort()
+
+
+def http(status, body):
+    text = json.dumps(body)
+    return f"HTTP/1.1 {status} -\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode()
 
 
 async def streamed(model):
@@ -269,6 +310,41 @@ async def test_a_large_request_arrives_whole_with_its_length_and_again_after_a_f
     assert all(each.content_length and "Transfer-Encoding" not in each.headers for each in server.requests)
 
 
+async def test_a_slow_upload_is_progress():
+    """It takes at least 5 seconds, of which the sockets' buffers can hide about one."""
+
+    async def slowly(reader, writer, length):
+        for _ in range(length >> 20):
+            await reader.readexactly(1 << 20)
+            await asyncio.sleep(0.1)
+        await reader.readexactly(length % (1 << 20))
+        writer.write(http(200, {"choices": [{"message": {"content": "OK"}}]}))
+
+    async with raw_server(slowly) as port:
+        model = OpenAIChat("qwen3", base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, timeout=4, retries=0)
+        assert (await model.acomplete([User("x" * (50 << 20))])).text == "OK"
+
+
+@pytest.mark.parametrize("size", [500_000, 2_000_000, 20_000_000])
+async def test_a_connection_on_which_a_request_was_refused_unread_is_not_used_again(authority, monkeypatch, size):
+    certificate, context = authority
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    refused = []
+
+    async def refuse_the_first(reader, writer, length):
+        if refused:
+            await reader.readexactly(length)
+            writer.write(http(200, {"choices": [{"message": {"content": "OK"}}]}))
+        else:
+            refused.append(writer)
+            await asyncio.sleep(0.2)
+            writer.write(http(429, {"error": {"message": "Slow down."}}))
+
+    async with raw_server(refuse_the_first, context) as port:
+        model = OpenAIChat("qwen3", base_url=f"https://127.0.0.1:{port}/v1", api_key=KEY, timeout=30, retries=1)
+        assert (await model.acomplete([User("x" * size)])).text == "OK"
+
+
 async def test_half_a_character_does_not_cost_the_reply(server):
     server.will(sse(json.dumps(chunk("stop", content="Smile \ud83d")), "[DONE]"))
     assert (await server.model().acomplete(HELLO)).text == "Smile ?"
@@ -316,13 +392,8 @@ async def test_proxies_come_from_the_environment(server, monkeypatch):
         assert (await server.model().acomplete(HELLO)).text == "OK"
 
 
-async def test_a_private_authority_is_trusted_through_the_environment(server, monkeypatch, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run([*command.split(), *options], check=True, capture_output=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
+async def test_a_private_authority_is_trusted_through_the_environment(server, monkeypatch, authority):
+    certificate, context = authority
     url = f"https://127.0.0.1:{server.call(server.listen(context))}/v1"
     with pytest.raises(ModelError, match="SSL_CERT_FILE"):
         await server.model(base_url=url).acomplete(HELLO)

@@ -12,7 +12,7 @@ import ssl
 import sys
 import time
 import urllib.request
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from typing import Any
 
 import aiohttp
@@ -40,6 +40,18 @@ _Sessions = dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, _Closer
 _sessions = forks.PerProcess[_Sessions](dict)
 
 
+class _Response(aiohttp.ClientResponse):
+    async def start(self, connection: aiohttp.connector.Connection) -> aiohttp.ClientResponse:
+        """A server may refuse a request without reading the rest, and a later one would then wait behind that."""
+        protocol = connection.protocol
+        await super().start(connection)
+        if self.status >= 400 and protocol is not None:
+            protocol.force_close()
+            if self.connection is None:  # The whole answer has come, so it is back in the pool already.
+                protocol.close()
+        return self
+
+
 async def _session() -> aiohttp.ClientSession:
     """The running loop's session, which every model shares."""
     loop, sessions = asyncio.get_running_loop(), _sessions.get()
@@ -47,7 +59,9 @@ async def _session() -> aiohttp.ClientSession:
         for closed in [other for other in list(sessions) if other.is_closed()]:
             sessions.pop(closed, None)
         connector = aiohttp.TCPConnector(limit=0, socket_factory=_socket)
-        session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        session = aiohttp.ClientSession(
+            connector=connector, cookie_jar=aiohttp.DummyCookieJar(), response_class=_Response
+        )
         sessions[loop] = session, (closer := _close_with_loop(loop, session))
         await anext(closer)
     return sessions[loop][0]
@@ -133,7 +147,7 @@ class Attempt:
                 session.request(
                     method,
                     route.url,
-                    data=body and (body.pieces() if is_large else body.whole()),
+                    data=body and (self._upload(body, deadline) if is_large else body.whole()),
                     headers=headers,
                     proxy=route.proxy,
                     ssl=route.ssl,
@@ -157,6 +171,12 @@ class Attempt:
             self.timed_out = True
             failure = billed(UnavailableError(f"{route.shown} made no progress for {self.timeout:g} s. See timeout=."))
         raise failure  # Outside the handlers, since aiohttp's errors hold the request's headers.
+
+    async def _upload(self, body: Body, deadline: asyncio.Timeout) -> AsyncIterator[bytes]:
+        for piece in body.pieces():
+            yield piece
+            if not deadline.expired():  # That the server has taken it is progress.
+                deadline.reschedule(asyncio.get_running_loop().time() + self.timeout)
 
     async def _read_whole(self, response: aiohttp.ClientResponse) -> None:
         chunks = []

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -79,12 +79,13 @@ class Body:
     def whole(self) -> bytes:
         return b"".join(self.parts)
 
-    async def pieces(self) -> AsyncIterator[bytes]:
-        """Neighbouring parts, put together until they are worth a write."""
+    def pieces(self) -> Iterator[bytes]:
+        """Short parts are put together, and long ones are cut up."""
         ends, start = list(itertools.accumulate(map(len, self.parts), initial=0)), 0
         while start < len(self.parts):
             stop = bisect.bisect_left(ends, ends[start] + PIECE_BYTES)
-            yield b"".join(self.parts[start:stop])
+            joined = b"".join(self.parts[start:stop])
+            yield from (joined[offset : offset + PIECE_BYTES] for offset in range(0, len(joined), PIECE_BYTES))
             start = stop
 
 
