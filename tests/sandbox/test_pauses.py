@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -235,6 +236,12 @@ def test_when_its_session_goes_nothing_is_left_and_it_runs_from_the_top(kind, ho
     eventually(lambda: not folders & set(os.listdir(scratch)))
     told = shop.answer(paused).output
     assert "from the top" in told and "new sandbox" in told and shop.paid == [1, 500, 2]
+
+
+def test_a_program_that_runs_again_in_another_process_goes_through_a_set_in_the_same_order():
+    program = "from sekisho.sandbox import Python; print(Python().execute('print(list(set(\"abcdefghij\")))').stdout)"
+    first, second = (subprocess.check_output([sys.executable, "-c", program], text=True) for _ in range(2))
+    assert first == second and sorted(filter(str.isalpha, first)) == list("abcdefghij")
 
 
 def test_a_paused_session_is_the_last_to_be_evicted():

@@ -26,7 +26,9 @@ START_SECONDS, LEASH_SECONDS = 120, 30
 
 # Loads the child package under a name of its own, without the sekisho package around it.
 BOOT = """
-import importlib, sys, types
+import sys
+sys.path[:] = filter(None, sys.path)  # not the current folder
+import importlib, types
 package = sys.modules["_sekisho"] = types.ModuleType("_sekisho")
 package.__path__ = [sys.argv[1]]
 importlib.import_module("_sekisho." + sys.argv[2]).main(*sys.argv[3:])
@@ -40,6 +42,9 @@ PYTHON_ENV = {
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
     "ARROW_DEFAULT_MEMORY_POOL": "system",  # its own allocator reserves a gigabyte, which would count as used
 }
+# A program that runs again after a pause must go through a set in the same order. -I would ignore the seed, so -s, a
+# safe path and an environment of our own making take its place.
+_ISOLATED_WITH_ONE_ORDER = {"PYTHONHASHSEED": "0", "PYTHONSAFEPATH": "1"}
 
 
 @dataclass(frozen=True)
@@ -52,8 +57,8 @@ class HostAbilities:
     remedy: str = ""
 
 
-def command(python: PythonEnvironment, module: str, *arguments: str) -> list[str]:
-    return [python.executable, "-I", "-X", "utf8", "-c", BOOT, str(CHILD), module, *arguments, *python.user_site]
+def command(python: PythonEnvironment, module: str, *arguments: str, isolation: str = "-I") -> list[str]:
+    return [python.executable, isolation, "-X", "utf8", "-c", BOOT, str(CHILD), module, *arguments, *python.user_site]
 
 
 def cache(name: str) -> Path:
@@ -127,8 +132,11 @@ class ForkServer:
         theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
         with theirs:
             process = forks.popen(
-                command(self._python, "server", str(theirs.fileno()), self._flavour),
-                env=PYTHON_ENV | loader | {"PATH": os.defpath, "MPLCONFIGDIR": str(cache("matplotlib"))},
+                command(self._python, "server", str(theirs.fileno()), self._flavour, isolation="-s"),
+                env=PYTHON_ENV
+                | _ISOLATED_WITH_ONE_ORDER
+                | loader
+                | {"PATH": os.defpath, "MPLCONFIGDIR": str(cache("matplotlib"))},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
