@@ -301,12 +301,18 @@ def test_a_tool_that_sends_must_say_what_is_trusted():
     assert not lint(fetch_page.replace(trusted=["url"])).findings
 
 
-def test_seal_without_flow_is_found_on_the_tools_that_it_leaves_open():
+def test_a_missing_flow_is_found_on_the_tools_that_it_leaves_open():
     text = {"text": {"type": "string", "description": "What to write."}}
     post = made("post_note", "Post a note.", text, effect="write", usage="When asked to.")
     tools = [post, made("get_order", "Get an order.", text)]
-    assert found(agent_of(*tools, context=[Seal()])) == [("seal-without-flow", "post_note")]
+    assert found(agent_of(*tools, context=[Seal()])) == [("missing-flow", "post_note")]
     assert found(agent_of(*tools, context=[Seal()], harness=[Flow()])) == found(agent_of(*tools)) == []
+    clerk, careful = agent_of(*tools, name="clerk"), {"context": [Seal()], "harness": [Flow()]}
+    assert found(agent_of(handoffs=[clerk], **careful)) == [("missing-flow", "post_note")]
+    assert ("missing-flow", "post_note") not in found(agent_of(clerk.as_tool(summary="Take notes."), **careful))
+    marked = post.replace(trusted=["text"])
+    assert found(agent_of(marked)) == [("missing-flow", "post_note")]
+    assert found(agent_of(marked, harness=[Flow()])) == found(marked) == []
 
 
 def test_an_agent_that_is_handed_to_is_checked_too():

@@ -15,7 +15,7 @@ RULES = (
     "wrong-effect",
     "bare-write",
     "unmarked-send",
-    "seal-without-flow",
+    "missing-flow",
     "unknown-tool",
     "tool-in-instructions",
     "rule-in-instructions",
@@ -114,7 +114,7 @@ def check(toolset: Toolset) -> Iterator[Finding]:
     yield from _similar(own)
     yield from _spellings(own)
     yield from _instructions(toolset)
-    yield from _sealed_without_flow(own)
+    yield from _missing_flow(own)
 
 
 def _effect(tool: Definition, toolset: Toolset) -> Iterator[Finding]:
@@ -154,13 +154,16 @@ def _marks(tool: Definition) -> Iterator[Finding]:
         yield Finding("unmarked-send", tool.name, message, fix)
 
 
-def _sealed_without_flow(toolset: Toolset) -> Iterator[Finding]:
+def _missing_flow(toolset: Toolset) -> Iterator[Finding]:
     for tool in toolset.tools if toolset.lacks_flow else ():
         acts = tool.effect != "read" or bool(tool.contract and tool.contract.sends)
-        if acts and tool.fields:
-            message = "The agent has Seal and no Flow, so sealed content can reach any of its arguments unasked."
-            fix = "Add harness=[Flow()]. Seal only hides content, and Flow decides where it may go."
-            yield Finding("seal-without-flow", tool.name, message, fix)
+        if toolset.seals and acts and tool.fields:
+            message = "Its agent has no Flow, so content that Seal has hidden can reach any of its arguments unasked."
+        elif tool.contract and Trusted in tool.contract._argument_marks.anywhere and not tool.built_in:
+            message = "It marks a parameter as Trusted, and its agent has no Flow to enforce that."
+        else:
+            continue
+        yield Finding("missing-flow", tool.name, message, "Add harness=[Flow()]. A hand-off does not carry it over.")
 
 
 def _is_guarded(tool: Definition, toolset: Toolset) -> bool:

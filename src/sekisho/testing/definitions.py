@@ -119,7 +119,8 @@ class Toolset(NamedTuple):
     place: str = ""
     hooked: bool = False
     whole: bool = False
-    lacks_flow: bool = False  # The agent seals content, and nothing limits where it goes.
+    lacks_flow: bool = False
+    seals: bool = False  # This agent does, or one that it shares a thread with.
 
 
 def _listed(value: Any) -> list[Any]:

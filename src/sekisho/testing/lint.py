@@ -1,7 +1,7 @@
 """A linter for contracts: what would make a model misuse a tool, and what a prompt says that code should enforce."""
 
 import fnmatch
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sekisho.agent import Agent
@@ -48,9 +48,7 @@ def lint(subject: Agent | Lintable | Iterable[Lintable], *, ignore: Iterable[str
 def _toolsets(subject: Any) -> Iterator[Toolset]:
     if isinstance(subject, Agent):
         config = subject._lifecycle.config
-        own, *others = _of_agent(config, "instructions")
-        lacks_flow = config.seals and not any(isinstance(each, Flow) for each in config.harness)
-        yield from (own._replace(lacks_flow=lacks_flow), *others)  # A sub-agent may inherit its Flow.
+        yield from _of_agent(config, "instructions", config.team.values())
         return
     if isinstance(subject, Mapping):  # One definition, or the body of a request or of an MCP listing.
         subject = subject.get("tools", [subject])
@@ -62,21 +60,24 @@ def _toolsets(subject: Any) -> Iterator[Toolset]:
     yield from _of_subagents(tools)
 
 
-def _of_agent(config: AgentConfig, place: str) -> Iterator[Toolset]:
+def _of_agent(config: AgentConfig, place: str, team: Collection[AgentConfig] = ()) -> Iterator[Toolset]:
+    """`team` has the agents that share the thread. A sub-agent is given none, since it may inherit its `Flow`."""
     brought = {each for part in (*config.harness, *config.policies) for each in getattr(part, "tools", ())}
     tools = list(dict.fromkeys(each for tool in config.tools.values() for each in (tool, *tool.inner)))
     shown = [Definition.of(tool, built_in=tool in brought and _is_ours(tool)) for tool in tools]
     hooked = any(hasattr(each, "before_tool") for each in config.harness)
-    yield Toolset(shown, set(reachable(tools)), config.instructions, place, hooked, whole=True)
-    yield from _of_subagents(tools)
+    toolset = Toolset(shown, set(reachable(tools)), config.instructions, place, hooked, whole=True)
+    lacks_flow = bool(team) and not any(isinstance(each, Flow) for each in config.harness)
+    yield toolset._replace(lacks_flow=lacks_flow, seals=any(member.seals for member in team))
+    yield from _of_subagents(tools, team)
 
 
-def _of_subagents(tools: Sequence[Tool]) -> Iterator[Toolset]:
+def _of_subagents(tools: Sequence[Tool], team: Collection[AgentConfig] = ()) -> Iterator[Toolset]:
     for tool in tools:
         if tool._subagent:
             yield from _of_agent(tool._subagent, f"{tool.name}.instructions")
         elif isinstance(tool._handoff, AgentConfig):
-            yield from _of_agent(tool._handoff, f"{tool._handoff.name}.instructions")
+            yield from _of_agent(tool._handoff, f"{tool._handoff.name}.instructions", team)
 
 
 def _is_ours(tool: Tool) -> bool:
