@@ -179,6 +179,8 @@ async def test_mounted_in_fastapi_it_takes_up_what_a_shutdown_stopped(listen, sh
     stopped, cancelled = await first.start("ann", do("linger")), await first.start("bob", do("linger"))
     await first.ok("bob", f"/api/runs/{cancelled}/cancel", {})
     await shop.agent.stop()
+    assert (await first.ok("ann", "/api/runs"))["runs"][0]["status"] == "unfinished"
+    assert (await first.ok("bob", f"/api/runs/{cancelled}"))["status"] == "cancelled"
     shop.go_on.set()
     await listen(site())
     async with asyncio.timeout(30):

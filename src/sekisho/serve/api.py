@@ -13,6 +13,7 @@ from sekisho.concurrency import in_thread
 from sekisho.journal import RunInfo
 from sekisho.run.waiting import ANSWERED
 from sekisho.serve.events import End, Text, question_for
+from sekisho.serve.runners import was_stopped_by_shutdown
 from sekisho.serve.session import MAX_SEARCHED_QUESTIONS, Cursor, Session
 from sekisho.serve.uploads import upload
 from sekisho.serve.wire import EventStream, Name, invalid, json_response, not_found, sse_event
@@ -85,7 +86,7 @@ async def list_runs(request: Request, session: Session) -> Response:
         before=None if before is None else (await session.find(before)).run_id,
         limit=_limit(request),
     )
-    return json_response({"runs": [_summary(session, run) for run in runs if session.access.owns(run.thread)]})
+    return json_response({"runs": [await _summary(session, run) for run in runs if session.access.owns(run.thread)]})
 
 
 async def start_run(request: Request, session: Session) -> Response:
@@ -97,7 +98,7 @@ async def start_run(request: Request, session: Session) -> Response:
 
 
 async def show_run(request: Request, session: Session) -> Response:
-    return json_response(_summary(session, await session.find(request.path_params["run_id"])))
+    return json_response(await _summary(session, await session.find(request.path_params["run_id"])))
 
 
 async def follow_run(request: Request, session: Session) -> Response:
@@ -163,8 +164,10 @@ async def list_questions(request: Request, session: Session) -> Response:
     return json_response({"questions": questions})
 
 
-def _summary(session: Session, run: RunInfo) -> dict[str, Any]:
+async def _summary(session: Session, run: RunInfo) -> dict[str, Any]:
     shown = {key: getattr(run, key) for key in ("run_id", "status", "started", "updated")}
+    if await was_stopped_by_shutdown(session.journal, run):
+        shown["status"] = "unfinished"  # The next process goes on with it.
     prompt = "" if run.prompt == ANSWERED else run.prompt
     return shown | {"thread": run.thread.removeprefix(session.access.prefix), "prompt": prompt}
 
