@@ -10,6 +10,8 @@ import textwrap
 import pytest
 
 from sekisho import Agent, BusyError, Call, DefinitionError, File, Harness, NotDoneError, Result, SekishoError, tool
+from sekisho.context import Window
+from sekisho.harness import Flow
 from sekisho.models import ContentFilterError, ModelError
 from sekisho.testing import ScriptedModel, call
 from sekisho.transcript import Delta, Reply, ToolResult
@@ -238,6 +240,9 @@ def test_observers_see_every_entry_and_cannot_break_a_run():
         ({"tools": ["add"]}, "not a tool"),
         ({"harness": [Harness]}, "instances"),
         ({"context": [3]}, "policies"),
+        ({"harness": [Window(messages=4)]}, "goes in context="),
+        ({"context": [Flow()]}, "goes in harness="),
+        ({"tools": [Agent(ScriptedModel())]}, r"as_tool\(name=\.\.\., summary="),
         ({"first_tool": "missing"}, "no such tool"),
         ({"state": {"a": 1}}, "takes a class"),
         ({"output": asyncio.Event}, "output="),
@@ -246,6 +251,12 @@ def test_observers_see_every_entry_and_cannot_break_a_run():
 def test_a_mistake_in_an_agent_fails_at_once(options, message):
     with pytest.raises(DefinitionError, match=message):
         Agent(ScriptedModel(), **options)
+
+
+def test_a_result_in_place_of_its_id_is_named():
+    agent = Agent(ScriptedModel("Hello."))
+    with pytest.raises(SekishoError, match=r"result\.run_id"):
+        agent.resume(agent.run("Hi."))
 
 
 def test_importing_sekisho_loads_nothing_heavy():

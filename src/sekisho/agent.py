@@ -384,6 +384,8 @@ class Agent(Generic[Out, State]):
         """
         if state not in ("shared", "private"):
             raise DefinitionError(f'Tool {name}: state must be "shared" or "private".')
+        if not summary.strip():
+            raise DefinitionError("An agent needs a summary to be a tool. Pass agent.as_tool(name=..., summary=...).")
         config = replace(self._lifecycle.config, name=name or self.name)
         output = self._lifecycle.output if output is None else output
         return subagent.delegate(config, config.name, summary, input, output, state == "shared", terms)

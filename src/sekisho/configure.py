@@ -25,11 +25,17 @@ def listed(parts: Any) -> list[Any]:
 
 def _check_parts(harness: list[Any], policies: list[Any]) -> None:
     for each in harness:
+        if not isinstance(each, Harness | type) and _takes(each, 2):
+            raise DefinitionError(
+                f"harness= takes instances of Harness subclasses. A policy goes in context=: {each!r}."
+            )
         if not isinstance(each, Harness):
             raise DefinitionError(f"harness= takes instances of Harness subclasses, such as Flow(), not {each!r}.")
         if callable(each):
             raise DefinitionError(f"{type(each).__name__} is a view policy too, so it goes in context=.")
     for each in policies:
+        if isinstance(each, Harness) and not callable(each):
+            raise DefinitionError(f"{type(each).__name__} is no view policy. It goes in harness=.")
         if not callable(each) or isinstance(each, type):
             raise DefinitionError(f"context= takes policies, such as Window(messages=10), not {each!r}.")
 

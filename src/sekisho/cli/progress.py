@@ -120,7 +120,7 @@ class ProgressPrinter:
             self._call(call, indent)
         if result.status != "ok" or not result.text.startswith("--- "):
             refusal = self._refusals.get(result.call_id) if result.status == "denied" else None
-            why = ", ".join(refusal.by) if refusal else result.cause
+            why = ", ".join(refusal.by) if refusal else "" if result.status == "waiting" else result.cause
             status = f"{result.status} ({why})" if why else result.status
             follows_its_call = self._latest == result.call_id
             heads = ["" if follows_its_call else result.name, "" if status == "ok" else status]

@@ -64,7 +64,9 @@ def _step(run: RecordedRun, number: int, parent: str) -> Step:
     if step := next(itertools.islice(own, number - 1, None), None):
         return step
     made = sum(isinstance(entry, Requested) and entry.parent == parent for entry in run.transcript[start:])
-    raise UsageError(f"There is no step {number}: {parent or 'the run'} made {counted(made, 'request')}.")
+    problem = f"There is no step {number}: {parent or 'the run'} made {counted(made, 'request')}."
+    has_others = any(isinstance(entry, Requested) and entry.parent != parent for entry in run.transcript[start:])
+    raise UsageError(f"{problem} A sub-agent's are counted apart: add --within CALL." if has_others else problem)
 
 
 def _as_data(run: RecordedRun) -> dict[str, object]:

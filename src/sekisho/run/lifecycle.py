@@ -109,6 +109,8 @@ class Lifecycle:
 
         Where `answers` are to questions that were left open, the scope is that of the run in which they belong.
         """
+        if not isinstance(run_id, str):
+            raise JournalError(f"A run is named by its id, such as result.run_id, not by a {type(run_id).__name__}.")
         if (thread := await self.journal.thread_of(run_id)) is None:
             raise JournalError(f"There is no run {run_id} in this journal. To outlive a process, runs need journal=.")
         async with self.journal.writer(thread) as writer:

@@ -113,6 +113,8 @@ class Tool:
             "max_calls must be at least 1, or None": self.max_calls is None or self.max_calls >= 1,
             "evaluation must be text or a function": isinstance(self.evaluation, str | None)
             or callable(self.evaluation),
+            "Trusted is for parameters. Mark a result that an outsider can write as Untrusted": Trusted
+            not in getattr(self.returns, "__metadata__", ()),
         }
         for problem, holds in checks.items():
             if not holds:
