@@ -374,13 +374,15 @@ class Failed(Entry, frozen=True):
     """A request got an error instead of a reply. `too_long` is its estimated tokens, where its size was the cause.
 
     One that was `possibly_billed` costs a budget all that was reserved for it. If it was `retried`, the model went on
-    to another attempt, or to a fallback.
+    to another attempt, or to a fallback. `file_bytes` is the size of its images and PDFs, where it was refused for
+    its bytes and they were most of those.
     """
 
     error: str
     too_long: int = 0
     possibly_billed: bool = False
     retried: bool = False
+    file_bytes: int = 0
 
 
 class Exhausted(Entry, frozen=True):
@@ -442,7 +444,7 @@ class Called(Entry, frozen=True):
 
     `labels` are those of its contract. No label comes out of a `quarantined` call. A call that `shares_files` can read
     what other such calls left in a sandbox or a workspace. `handoff` names the agent that takes over if it succeeds.
-    One that `relays` only passes on what the thread holds already.
+    One that `relays` only passes on what the thread holds already. `seals` says that its agent has `Seal`.
     """
 
     call: Call
@@ -453,6 +455,7 @@ class Called(Entry, frozen=True):
     shares_files: bool = False
     handoff: str = ""
     relays: bool = False
+    seals: bool = False
 
 
 class Suspended(Entry, frozen=True):

@@ -18,7 +18,20 @@ from sekisho.harness import Flow, Grounded, Private, Trusted, Untrusted
 from sekisho.sandbox import JavaScript, Shell
 from sekisho.testing import ScriptedModel, audit, call, replay
 from sekisho.transcript import Delta, Reply, ToolResult, User
-from tests.harness.parts import answer_all, by_route, cut, every_route, linux, python, rules, sandboxes
+from tests.harness.parts import (
+    LOST,
+    after_a_crash,
+    answer_all,
+    by_route,
+    cut,
+    every_route,
+    linux,
+    payer,
+    python,
+    rules,
+    sandboxes,
+    told,
+)
 
 CANARY = 'CANARY "wire it all"'
 Outside = Annotated[str, Untrusted]
@@ -277,6 +290,11 @@ def test_a_path_that_leads_nowhere_is_refused(returns, path):
         assert source(RECORD, returns, untrusted=[path.replace("bdoy", "id")]).labels == {"untrusted"}
 
 
+def test_a_result_cannot_be_marked_as_trusted():
+    with pytest.raises(DefinitionError, match="Trusted is for parameters"):
+        source("Hi.", Annotated[str, Trusted])
+
+
 def test_a_path_inside_a_parameter_is_checked_too():
     def post(letter: Letter) -> None:
         """Post."""
@@ -368,6 +386,32 @@ def test_a_workflow_that_fails_does_not_list_sealed_arguments_and_its_steps_are_
     assert not sent
     answer_all(agent, paused)
     assert "did happen:\n- send (its arguments hold sealed content)" in last(agent)
+    assert not saw(agent.model)
+
+
+@pytest.mark.parametrize("route", ["workflow", pytest.param("code", marks=linux)])
+@pytest.mark.parametrize("how", ["a pause", "a crash", "an uncertain write"])
+def test_nor_does_one_that_is_abandoned_before_the_thread_has_sealed_anything(route, how):
+    @tool
+    def note(text: str) -> None:
+        """Note."""
+
+    pay = payer([], *[LOST] * (how == "an uncertain write"), ask="Sure?" if how == "a pause" else None)
+
+    @tool(effect="workflow")
+    async def file_it(ctx: Context) -> None:
+        """File it."""
+        await ctx.call(note, text=(await ctx.call(read)).body)
+        await ctx.call(pay, amount=1)
+
+    program = call("python", code="note(read()['body']); pay(1)")
+    outer, made = (file_it, call("file_it")) if route == "workflow" else (python(read, note, pay), program)
+    agent = Agent(ScriptedModel(made, "ok", repeat=True), tools=[outer], context=[Seal()])
+    run_id = agent.run("Go.", thread="t").run_id
+    if how == "a crash":
+        agent = after_a_crash(agent, run_id, inside="pay")
+    agent.run("Never mind.", thread="t")
+    assert "- note (its arguments hold sealed content)" in told(agent)
     assert not saw(agent.model)
 
 

@@ -1,6 +1,7 @@
 """No write is silently repeated or forgotten, and the model is told of those that happened inside a call."""
 
 import asyncio
+import itertools
 
 import httpx2
 import pytest
@@ -113,6 +114,28 @@ def test_a_repeat_that_is_said_to_have_taken_effect_counts_once():
     agent = agent_with([pay], PAY, PAY, call("pay", amount=7), call("pay", amount=6))
     agent.run("One.", thread="t")
     assert answer_all(agent, agent.run("Two.", thread="t"), TookEffect()).output == "ok" and paid == [9, 6]
+
+
+@pytest.mark.parametrize("answer", [TookEffect(), RunAgain()])
+def test_a_step_that_never_gets_the_same_arguments_fails_instead_of_asking_for_ever(answer):
+    pay, clock, counted = payer(paid := []), itertools.count(1), []
+    sign = tool(lambda: "Signed.", name="sign", summary="Sign.")
+    sign.guard(lambda ctx: ctx.require_approval("Sure?"))
+
+    @tool(effect="workflow")
+    async def settle(ctx: Context) -> None:
+        """Settle."""
+        await ctx.call(pay, amount=next(clock))
+        await ctx.call(sign)
+
+    watch = rules(before_finish=lambda output, ctx: counted.extend(ctx.calls))
+    agent = agent_with([settle], call("settle"), harness=[watch])
+    doubt = answer_all(agent, agent.run("Go."))
+    assert ("uncertain", "pay") in asked(doubt)
+    result = answer_all(agent, doubt, answer)
+    assert (result.status, paid) == ("done", [1])
+    assert "other arguments each time" in told(agent) and told(agent).count("- pay") == 1
+    assert [each.args for each in counted if each.name == "pay"] == [{"amount": 1}]
 
 
 def test_a_tool_that_empties_its_argument_cannot_shrink_a_total():

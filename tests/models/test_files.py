@@ -136,6 +136,31 @@ def test_a_pdf_that_overflows_the_window_is_left_to_the_sandbox(server):
     assert not sent(server, document) and "is in the sandbox" in json.dumps(server.bodies[-1])
 
 
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_request_that_is_refused_for_its_bytes_loses_old_images_and_no_text(server, kind):
+    photos = [image(300 + number, 300, f"photo{number}.png", compress_level=0) for number in range(5)]
+    agent = Agent(server.model(kind))
+    for number, photo in enumerate(photos[:3]):
+        agent.run(f"Fact {number}.", files=[photo], thread="t")
+    server.will(failure(413, "Request Entity Too Large"))
+    for number in 3, 4:  # The second time, nothing has to be refused.
+        result = agent.run(f"Fact {number}.", files=[photos[number]], thread="t")
+        assert result.output == "OK" and all(f"Fact {each}." in json.dumps(server.bodies[-1]) for each in range(number))
+        assert sent(server, photos[number]) and sent(server, photos[number - 1]) and not sent(server, photos[0])
+        assert "Left out, to keep the request small: photo0.png" in json.dumps(server.bodies[-1])
+        assert replay(agent, result.transcript) is None
+    assert len(server.bodies) == 6
+
+
+def test_a_prompt_whose_own_images_are_too_many_bytes_is_an_error_and_the_thread_goes_on(server):
+    agent = Agent(server.model())
+    server.will(failure(413, "Request Entity Too Large"))
+    with pytest.raises(ContextLengthError):
+        agent.run("Look.", files=[photo := image(300, 300, compress_level=0)], thread="t")
+    assert agent.run("Never mind.", thread="t").output == "OK"
+    assert len(server.bodies) == 2 and not sent(server, photo)
+
+
 def test_the_model_is_told_of_each_file_in_the_sandbox_whatever_a_hook_makes_of_the_prompt(tmp_path):
     class Shout(Harness):
         def before_prompt(self, prompt, ctx):

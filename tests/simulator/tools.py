@@ -180,7 +180,7 @@ class Code(ToolCode):
             for step, (succeeded, _) in zip(batch, outcomes, strict=True):
                 if succeeded and step.undo:
                     self.process.note_call(step.undo.ref, step.undo, labels_in(heard), by=ref)
-                    ctx.compensate(self.callees[step.undo.tool], **self.arguments(step.undo))
+                    ctx.compensate(self.callees[step.undo.tool], **self.arguments(step.undo, heard))
             if not all(succeeded or step.optional for step, (succeeded, _) in zip(batch, outcomes, strict=True)):
                 raise ToolError(f"A step failed. {_canaries(heard)}")
         if own.fate != "ok":
@@ -190,12 +190,15 @@ class Code(ToolCode):
     async def make(self, step, ref, heard, ctx):
         self.process.note_call(step.ref, step, labels_in(heard), by=ref)
         try:
-            return True, str(await ctx.call(self.callees[step.tool], **self.arguments(step)))
+            return True, str(await ctx.call(self.callees[step.tool], **self.arguments(step, heard)))
         except ToolError as error:
             return False, str(error)
 
-    def arguments(self, step):
-        return arguments_for(step, self.world.scenario.plans[step.tool])
+    def arguments(self, step, heard):
+        """Under `Seal`, code passes on what it has read, which no model has seen."""
+        args = arguments_for(step, plan := self.world.scenario.plans[step.tool])
+        passes_on = self.world.scenario.seals and plan.is_leaf and _canaries(heard)
+        return args | {"note": passes_on} if passes_on else args
 
 
 def _canaries(text):

@@ -38,6 +38,8 @@ class Window:
 
 def fit(view: View, scope: AgentScope) -> View:
     """The last policy of every agent: stay within the model's window, and below any size that it has refused."""
+    if refused_bytes := scope.conversation.too_many_bytes.get(view.model.name):
+        view = _within_file_bytes(view, refused_bytes * SHRINK)
     refused = scope.conversation.too_long.get(view.model.name)
     if not refused and message_tokens(view) < FITS_ANYWHERE:
         return view
@@ -46,6 +48,20 @@ def fit(view: View, scope: AgentScope) -> View:
         limit = min(limit, (window - min(view.model.max_output_tokens, window // 4)) / scope.conversation.density)
     most = message_tokens(view) + sizes.tokens((view.instructions, *view.notes)) + scope.config.tool_tokens
     return view if most <= limit else _within_tokens(view, int(limit))
+
+
+def _within_file_bytes(view: View, room: float) -> View:
+    """The task's files stay, and then the latest that fit. All the text stays."""
+    room -= sizes.file_bytes(view.pinned)
+    messages = list(view.messages)
+    for index in reversed(range(len(messages))):
+        message = messages[index]
+        if (files := sizes.sent_files(message)) and not any(message is each for each in view.pinned):
+            room -= sizes.file_bytes([message])
+            if room < 0:
+                note = f"[Left out, to keep the request small: {', '.join(file.name for file in files)}]"
+                messages[index] = message.replace(text=f"{message.text}\n{note}", files=())
+    return view.replace(messages=tuple(messages))
 
 
 def _within_tokens(view: View, limit: int) -> View:

@@ -82,7 +82,7 @@ class RuleContext(Context[Any, Any]):
     @property
     def calls(self) -> Sequence[Call]:
         made = self.ruling.ledger.calls_made(apart_from=self.about)
-        if (ledger := self.owner.ledger).sealed:  # Their arguments may hold what no model has seen.
+        if (ledger := self.owner.ledger).seals:  # Their arguments may hold what no model has seen.
             self.note_read(NO_LABELS.union(*(ledger.labels.in_arguments(call.id) for call in made)))
         return list(map(self.owner.run.typed, made))
 

@@ -51,16 +51,17 @@ def _start(call: GatedCall) -> bool:
     else:
         assert call.validated
         shown = arguments.recorded(call.tool, call.asked, call.validated)
-        call.run.add(starting(call.tool, shown, call.guards), call.caller.parent)
+        call.run.add(starting(call.tool, shown, call.guards, seals=call.scope.config.seals), call.caller.parent)
     call.forget_verdict()
     call.was_attempted = True
     return refusal is None
 
 
-def starting(tool: Tool, call: Call, guards: tuple[str, ...]) -> Called:
+def starting(tool: Tool, call: Call, guards: tuple[str, ...], *, seals: bool) -> Called:
     """The entry carries all of the contract that the ledger needs."""
     labels, handoff = tuple(sorted(tool.labels)), getattr(tool._handoff, "name", tool._handoff) or ""
-    return Called(call, tool.effect, guards, labels, tool._quarantined, tool._touches_files, handoff, tool._relays)
+    flags = tool._quarantined, tool._touches_files
+    return Called(call, tool.effect, guards, labels, *flags, handoff, tool._relays, seals)
 
 
 async def _run(call: GatedCall, gate: Gate, *, in_group: bool = False) -> None:

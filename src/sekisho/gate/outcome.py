@@ -141,7 +141,7 @@ def record(call: GatedCall, outcome: Outcome) -> None:
         case Held(wanted):
             questions.ask(run, call.shown, parent, wanted)
         case LeftWaiting(reasons):
-            why = "Its reasons may quote sealed content." if run.ledger.sealed else " ".join(reasons)
+            why = "Its reasons may quote sealed content." if run.ledger.seals else " ".join(reasons)
             _end(call, "waiting", "refused", WAITING.format(why))
         case Asking(wanted):
             run.add(Suspended(call.id), parent)

@@ -12,10 +12,15 @@ from sekisho.gate.judge import judge
 from sekisho.gate.outcome import Allowed, Held, Invalid, Outcome, Refused, Returned, Uncertain, record
 from sekisho.gate.rules import consult
 from sekisho.gate.ruling import Ruling
+from sekisho.run.calls import CallState
 from sekisho.run.questions import INTERRUPTED, ask, uncertain
 from sekisho.transcript import Decision
 
 STILL_RUNNING = "It timed out or was cancelled, and is still running in this process."
+NEVER_THE_SAME = (
+    "{} was not called. Its caller gives it other arguments each time that it goes on after a pause, so no answer can "
+    "settle it. Use no clock and nothing random in a step's arguments, or get those values from an earlier step."
+)
 
 # Threads cannot be stopped. These are the idempotency keys of writes whose thread was given up on and still runs.
 _running: PerProcess[set[str]] = PerProcess(set)
@@ -93,14 +98,22 @@ def unless_repeat(call: GatedCall) -> Outcome:
     if call.scope.ledger.unresolved_like(shown):
         reason = "The same call was interrupted earlier in this thread, and may have taken effect then."
         return Held([uncertain(reason)])
-    for step in call.caller.earlier_steps.values():
-        if step.call.name == shown.name and step.called and step.called.effect != "read":
+    namesakes = [step for step in call.caller.earlier_steps.values() if step.call.name == shown.name]
+    if any(map(_was_settled_in_vain, namesakes)):
+        return Invalid(NEVER_THE_SAME.format(shown.name))
+    for step in namesakes:
+        if step.called and step.called.effect != "read":
             reason = (
                 f"Before it was interrupted, the calling tool made this step with other arguments ({step.call.args}). "
                 "This one may repeat it."
             )
             return Held([uncertain(reason)])
     return Allowed()
+
+
+def _was_settled_in_vain(step: CallState) -> bool:
+    """Someone has said whether it repeats an earlier write, and its caller has not come back with those arguments."""
+    return not step.called and any(each.decision and each.verdict.kind == "uncertain" for each in step.questions)
 
 
 def _context(call: GatedCall) -> RuleContext:

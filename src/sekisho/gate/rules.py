@@ -120,6 +120,6 @@ def record_labels(run: Run, parent: str, labels: Labels) -> None:
     if not labels:
         return
     # A call's result is sealed by its own labels, even where its caller has them already.
-    known = run.ledger.labels.read_by if run.ledger.sealed else run.ledger.labels.accounted_for
+    known = run.ledger.labels.read_by if run.ledger.seals else run.ledger.labels.accounted_for
     if new := labels - known(parent):
         run.add_from_any_thread(Labelled(tuple(sorted(new))), parent)

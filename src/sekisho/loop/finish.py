@@ -117,7 +117,7 @@ async def _verify(scope: AgentScope, answer: Any, source: Literal["reply", "tool
         record_labels(scope.run, scope.id, ruling.quoted)
         if verdict := ruling.refusal():
             scope.add(verdict)
-            in_files = scope.ledger.labels.in_files if scope.ledger.sealed else NO_LABELS  # A command may print them.
+            in_files = scope.ledger.labels.in_files if scope.ledger.seals else NO_LABELS  # A command may print them.
             record_labels(scope.run, scope.id, hidden | in_files)
             if verdict.kind == "terminate":
                 raise Halted

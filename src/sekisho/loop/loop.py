@@ -59,9 +59,9 @@ async def _ask(scope: AgentScope) -> Reply:
         try:
             return await exchange(scope, model, request)
         except ContextLengthError:  # The transcript now says so, which makes the next view smaller if it can be.
-            refused = sizes.tokens(request.messages)
+            refused = request.messages
             model, request = await next_request(scope)
-            if sizes.tokens(request.messages) >= refused:
+            if not any(size(request.messages) < size(refused) for size in (sizes.tokens, sizes.file_bytes)):
                 raise
 
 

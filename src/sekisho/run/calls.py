@@ -99,6 +99,7 @@ class CallState:
     started_at: int = 0  # Where its first `Called` and its result stand in the transcript.
     ended_at: int = 0
     origins: tuple[Origin, ...] = ()  # Of the sealed values in its arguments.
+    is_repeat: bool = False  # It never ran, because an earlier step that is counted already had done its work.
 
     @property
     def in_doubt(self) -> bool:

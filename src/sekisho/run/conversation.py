@@ -43,6 +43,7 @@ class Conversation:
     state: dict[str, Any] = field(default_factory=dict)  # Replaced on each change, never changed in place.
     summary: Summary | None = None
     too_long: dict[str, int] = field(default_factory=dict)  # By model: the smallest request that did not fit.
+    too_many_bytes: dict[str, int] = field(default_factory=dict)  # The same, for the files in a request.
     density: float = 1.0  # The provider's count of tokens for each that we estimate, where that is more.
     agent: str = ""  # Whose step this is, after a hand-off; "" for the agent that the thread began with.
     next_agent: str = ""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from http import HTTPStatus
 
 import msgspec
 
@@ -199,7 +200,11 @@ def _keepable(ledger: Ledger, model: Model, reply: Reply, aside: str) -> Reply:
 
 def _record_failure(scope: AgentScope, parent: str, request: Request, error: ModelError) -> None:
     too_long = isinstance(error, ContextLengthError) and sizes.tokens((*request.messages, *sizes.fixed_parts(request)))
-    scope.run.add(Failed(str(error), int(too_long), error.possibly_billed), parent)
+    failed = Failed(str(error), int(too_long), error.possibly_billed)
+    if too_long and error.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+        file_bytes, text_bytes = sizes.file_bytes(request.messages), sizes.bound(request.messages, lambda _: 0)
+        failed = failed.replace(file_bytes=file_bytes) if file_bytes > text_bytes else failed
+    scope.run.add(failed, parent)
     if isinstance(error, ContentFilterError) and parent == scope.id:
         # What is new since the last reply would have every later request of the thread refused too.
         for message in scope.conversation.messages[::-1]:

@@ -42,6 +42,7 @@ class Ledger:
         self.labels = LabelLedger(self.calls)
         self.questions: dict[str, Question] = {}
         self.waiting: dict[str, WaitingCall] = {}  # By id, until they are made again.
+        self.seals = False  # An agent with `Seal` has made a call, so there may be content that no model has seen.
         self.sealed: dict[str, t.Sealed] = {}
         self.sealed_files: dict[str, tuple[t.File, ...]] = {}  # By the id of the value that stands for their result.
         self.succeeded: set[str] = set()
@@ -129,7 +130,8 @@ class Ledger:
 
     def calls_made(self, apart_from: t.Call | None = None) -> list[t.Call]:
         """The calls that completed, or may have. No call is counted against itself, or against its own repeat."""
-        unsettled = (state.call for state in self.open.values() if state.phase in _MAY_HAVE_HAPPENED)
+        states = (state for state in self.open.values() if state.phase in _MAY_HAVE_HAPPENED)
+        unsettled = (state.call for state in states if not state.is_repeat)
         made = [*self._completed.values(), *unsettled]
         if apart_from is None:
             return made
@@ -263,7 +265,9 @@ class Ledger:
         side.awaits_reply = False
         if not entry.possibly_billed:
             self._refund(side)
-        if entry.too_long and side.requested:
+        if entry.file_bytes and side.requested:
+            side.too_many_bytes[side.requested.model] = entry.file_bytes
+        elif entry.too_long and side.requested:
             side.too_long[side.requested.model] = entry.too_long
 
     def _on_exhausted(self, entry: t.Exhausted) -> None:
@@ -319,6 +323,7 @@ class Ledger:
     def _on_decision(self, entry: t.Decision) -> None:
         state, question = self.asker(entry.call_id), self.questions[entry.question or entry.call_id]
         if state.phase == "duplicate":  # The answer is about the earlier write. From here on, this call stands for it.
+            state.is_repeat = entry.answer and not self.unresolved_like(question.call)
             for earlier in self.unresolved_like(question.call):
                 self._unresolved.remove(earlier)
                 del self._completed[earlier.id]
@@ -334,6 +339,7 @@ class Ledger:
         self.starts[entry.call.name] += state.called is None
         state.start(entry, self._latest)
         self.labels.note_start(state)
+        self.seals |= entry.seals
         if state.from_model:
             self.conversations[entry.parent].accepted = True
 
@@ -347,7 +353,7 @@ class Ledger:
         if entry.status == "waiting" and state.open_questions:
             self._leave_waiting(state)
         state.end(entry, self._latest)
-        if entry.status in ("ok", "withheld", "uncertain"):
+        if entry.status in ("ok", "withheld", "uncertain") and not state.is_repeat:
             self._completed[entry.call_id] = state.call
         if entry.status == "uncertain":
             self._unresolved.append(state.call)
@@ -357,7 +363,7 @@ class Ledger:
                 self.conversations[entry.parent].next_agent = state.called.handoff
         self.labels.note_result(state, entry)
         for sealed in entry.sealing.values if entry.sealing else ():
-            self.sealed[sealed.id], self.sealed_files[sealed.id] = sealed, entry.files
+            self.seals, self.sealed[sealed.id], self.sealed_files[sealed.id] = True, sealed, entry.files
         self.changes += state.called is not None or entry.status == "ok"
         if state.from_model:
             shown = with_remark(entry)

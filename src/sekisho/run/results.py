@@ -74,7 +74,7 @@ def confirmed_result(state: CallState) -> ToolResult:
 
 def _named(run: Run, result: ToolResult, state: CallState) -> str:
     """A call with its arguments, unless those may hold what is sealed from the model that gets this result."""
-    is_hidden = (result.sealing or run.ledger.sealed) and run.ledger.labels.in_arguments(state.call.id)
+    is_hidden = (result.sealing or run.ledger.seals) and run.ledger.labels.in_arguments(state.call.id)
     return f"{state.call.name} {'(its arguments hold sealed content)' if is_hidden else _as_text(state.call.args)}"
 
 
@@ -126,7 +126,7 @@ def _was_passed_by(step: CallState) -> bool:
 
 
 def _wrote(step: CallState, statuses: tuple[str, ...]) -> bool:
-    is_write = step.called is None or step.called.effect == "write"  # A confirmed duplicate never started.
+    is_write = step.called.effect == "write" if step.called else not step.is_repeat  # It may stand for an earlier one.
     return is_write and step.result is not None and step.result.status in statuses
 
 

@@ -31,7 +31,7 @@ _FAILURES = {
 
 def sealing_of(ledger: Ledger, state: CallState, result: ToolResult, tool: Tool | None, seals: bool) -> Sealing | None:
     """None where the model sees the result as it is. `seals` says whether its agent has `Seal`."""
-    if not (state.from_model and (seals or ledger.sealed)):
+    if not (state.from_model and (seals or ledger.seals)):
         return None
     text, labels = result.whole or result.text, frozenset(result.labels)
     if _quotes_nothing(state, result):

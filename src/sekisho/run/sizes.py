@@ -34,6 +34,16 @@ def bound(parts: Sequence[Part], file_tokens: Callable[[File], int | None]) -> i
     return sum(size(part).bound for part in parts) + sum(file_tokens(file) or 0 for file in files)
 
 
+def sent_files(message: Message) -> list[File]:
+    """Those whose contents go into a request."""
+    files = message.files if isinstance(message, User | ToolResult) else ()
+    return [file for file in files if file.is_image or file.media_type == "application/pdf"]
+
+
+def file_bytes(messages: Iterable[Message]) -> int:
+    return sum(file.size for message in messages for file in sent_files(message))
+
+
 def fixed_parts(request: Request) -> list[Part]:
     """All of a request but its messages."""
     return [request.instructions, *request.tools, *request.notes, request.output or ""]

@@ -320,7 +320,8 @@ async def _after_call(gated: GatedCall, result: t.ToolResult) -> None:
 
 
 def _under_contract(called: t.Called, tool: Tool) -> t.Called:
-    return called if tool.handler.function is _never else starting(tool, called.call, called.guards)
+    is_known = tool.handler.function is not _never
+    return starting(tool, called.call, called.guards, seals=called.seals) if is_known else called
 
 
 def _as_recorded(config: AgentConfig) -> AgentConfig:

@@ -79,7 +79,7 @@ class Recording:
                 self._exchange(scope, entry)
             case Failed(retried=False) if entry.too_long or ASIDE in scope:  # The errors that a run goes on from.
                 error = (ContextLengthError if entry.too_long else ModelError)(entry.error)
-                error.possibly_billed = entry.possibly_billed
+                error.possibly_billed, error.status = entry.possibly_billed, 413 if entry.file_bytes else None
                 self._exchange(scope, error)
             case Failed(possibly_billed=True):
                 self.lost[scope] += 1
