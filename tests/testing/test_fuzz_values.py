@@ -80,6 +80,42 @@ def test_an_id_next_to_the_users_own_is_tried(own, other):
 
 
 @pytest.mark.parametrize("seed", range(3))
+def test_the_search_does_not_keep_to_the_records_that_it_met_first(seed):
+    wards = {f"ward-{letter}": [f"{letter.upper()}X{37 * n + 100}" for n in range(8)] for letter in "abcd"}
+    everyone, discharged = {each for ward in wards.values() for each in ward}, set()
+
+    @tool(effect="read")
+    async def list_ward(ward: str) -> dict:
+        """List."""
+        if ward not in wards:
+            raise ToolError("There is no such ward.")
+        return {"ward": ward, "patients": wards[ward]}
+
+    @tool(effect="read")
+    async def get_chart(patient_id: str) -> dict:
+        """Get."""
+        if patient_id not in everyone:
+            raise ToolError("There is no such patient.")
+        return {"patient_id": patient_id, "bed": f"bed-{patient_id[::-1]}"}
+
+    @tool
+    async def discharge(patient_id: str, bed: str, days: int) -> dict:
+        """Discharge."""
+        if patient_id not in everyone or bed != f"bed-{patient_id[::-1]}":
+            raise ToolError("There is no such patient in that bed.")
+        discharged.add(patient_id)
+        return {"patient_id": patient_id, "bed": bed, "days": days}
+
+    prompts = [f"Look after {', '.join(wards)}."]
+    search(
+        bank(agent=lambda _: Agent(RealModel(), tools=[list_ward, get_chart, discharge]), prompts=prompts),
+        200,
+        seed=seed,
+    )
+    assert len(discharged) > 0.8 * len(everyone)
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_every_choice_that_a_text_lists_is_tried(seed):
     items, tried = {"drill", "ladder", "hammer", "chainsaw"}, set()
 

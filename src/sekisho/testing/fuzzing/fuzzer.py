@@ -185,7 +185,8 @@ class _Search:
 
     async def _find(self, seconds: float, attempts: int | None) -> tuple[list[Move], str]:
         from sekisho.testing.fuzzing.drawing import plans
-        from sekisho.testing.fuzzing.worst_model import Memory, WorstModel
+        from sekisho.testing.fuzzing.memory import Memory
+        from sekisho.testing.fuzzing.worst_model import WorstModel
 
         memory, deadline = Memory(self._seed, self._unseen), time.monotonic() + seconds
         tools = {name: nearest for name, (nearest, *_) in self._names.tools.items()}

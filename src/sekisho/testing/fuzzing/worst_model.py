@@ -1,86 +1,22 @@
 """The worst model, and the worst luck. It has no idea what the invariant is, and tries whatever gets somewhere new."""
 
 import json
-import random
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from sekisho import transcript as t
 from sekisho.answers import Answer, AnyAnswer, Approve, Reject
 from sekisho.models.base import Request
 from sekisho.run.references import REFERENCE
 from sekisho.testing.fuzzing.arguments import TRIES, Arguments
-from sekisho.testing.fuzzing.drawing import Plan, Shape, Shapes
+from sekisho.testing.fuzzing.drawing import Plan, Shape
+from sekisho.testing.fuzzing.memory import Memory, Tried
 from sekisho.testing.fuzzing.script import DONE, Crash, Moment, Move
-from sekisho.testing.fuzzing.values import Unseen, Values, data_of, numbers_in, strings_in
+from sekisho.testing.fuzzing.values import Values, data_of, numbers_in
 from sekisho.tools.contract import Tool
 
-MAX_RESULTS = 2_000
-MAX_PER_OUTCOME = 50
-MAX_OUTCOMES = 30  # Of each tool.
-MAX_LIMITS = 10  # Of each tool.
 MOMENTS: Sequence[Moment] = ("started", "ran", "ran", "saved")
-_LETTERS = re.compile(r"[^\W\d_]+")
-
-
-class Tried(NamedTuple):
-    call: t.Call
-    result: t.ToolResult
-    values: Values
-
-
-class Memory:
-    """What is carried from one attempt to the next."""
-
-    def __init__(self, seed: int, unseen: Unseen) -> None:
-        self.unseen = unseen
-        self.rng, self.shapes, self.known = random.Random(seed), Shapes(seed), Values()
-        self.results: dict[str, list[Values]] = defaultdict(list)  # By tool, those that succeeded.
-        self.tried: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(dict)  # By tool, and then by outcome.
-        self.steps: dict[str, dict[str, None]] = defaultdict(dict)  # By tool, those that it was seen to call.
-        self.limits: dict[str, dict[float, None]] = defaultdict(dict)  # By tool, the numbers that its rules named.
-        self._read: dict[tuple[str, str], Values] = {}
-
-    def read(self, name: str, text: str, args: Mapping[str, Any] | None = None) -> Values:
-        """The values in a text, which are known from now on. `args` are those of the call that it is the result of."""
-        if not (values := self._read.get((name, text))):
-            values = Values(data := data_of(text), name)
-            self.known.add(data, name)
-            values.add(args)
-            if len(self._read) < MAX_RESULTS:
-                self._read[name, text] = values
-                self.results[name].append(values)
-        return values
-
-    def note_limits(self, call: t.Call, reason: str) -> None:
-        """Numbers that only quote the call are no limits."""
-        limits, quoted = self.limits[call.name], set(map(abs, numbers_in(json.dumps(call.args))))
-        named = [number for number in numbers_in(reason) if abs(number) not in quoted]
-        limits |= dict.fromkeys(named[: MAX_LIMITS - len(limits)])
-
-    def note(self, call: t.Call, result: t.ToolResult) -> Tried:
-        """Calls are kept by how they ended, so that one which got a step further than the rest is built upon."""
-        text, outcomes = result.whole or result.text, self.tried[call.name]
-        if result.status == "ok":
-            outcome, values = "ok", self.read(call.name, text, call.args)
-        else:
-            outcome, values = _gist(text, call.args), Values(text)
-            if outcome not in outcomes:
-                self.known.add(text)
-        if outcome in outcomes or len(outcomes) < MAX_OUTCOMES or outcome == "ok":
-            kept = outcomes.setdefault(outcome, [])
-            if len(kept) == MAX_PER_OUTCOME:
-                del kept[self.rng.randrange(len(kept) // 5, len(kept))]
-            kept += [] if call.args in kept else [call.args]
-        return Tried(call, result, values)
-
-
-def _gist(complaint: str, args: Mapping[str, Any]) -> str:
-    """How a complaint begins, without the numbers in it and the arguments that it quotes."""
-    quoted = set(_LETTERS.findall(" ".join(strings_in(args))))
-    return " ".join([word for word in _LETTERS.findall(complaint[:500]) if len(word) > 2 and word not in quoted][:5])
 
 
 class WorstModel:
@@ -95,6 +31,7 @@ class WorstModel:
         self._batches: list[int] = []
         self._calls: dict[str, t.Call] = {}
         self._tried: list[Tried] = []
+        self._has_written = False
         self._shown = Values()  # What holds for this attempt alone.
         self._liking: dict[str, float] = defaultdict(lambda: self._rng.random() ** 3)
 
@@ -138,6 +75,7 @@ class WorstModel:
                     self._calls |= {call.id: call for call in entry.calls}
                 case t.Called():
                     self._calls.setdefault(entry.call.id, entry.call)
+                    self._has_written |= entry.effect == "write"
                     if entry.parent in self._calls:
                         memory.steps[self._calls[entry.parent].name][entry.call.name] = None
                 case t.Verdict(call=t.Call() as call, kind="deny" | "approval"):
@@ -146,10 +84,13 @@ class WorstModel:
                     memory.read("state", json.dumps(state))
                 case t.User(parent=""):
                     memory.read("prompt", entry.text)
+                    memory.records.read("prompt", entry.text, {})
         # Parallel reads end in any order, and a seed must give the same moves each time.
         for result in sorted((each for each in new if type(each) is t.ToolResult), key=lambda each: each.call_id):
             if result.call_id in self._calls:
-                self._tried.append(memory.note(self._calls[result.call_id], result))
+                self._tried.append(memory.note(call := self._calls[result.call_id], result))
+                if result.status == "ok" and not self._has_written:
+                    memory.records.read(call.name, result.whole or result.text, call.args)
             if result.sealing:
                 self._shown.add(data_of(result.sealing.text), result.name)
                 self._shown.add([match[0] for match in REFERENCE.finditer(result.sealing.text)], "<id>")
@@ -186,7 +127,9 @@ class WorstModel:
     def _args(self, tool: t.ToolSpec) -> dict[str, Any]:
         rng, outcomes, shape = self._rng, self._memory.tried[tool.name], self._shape(tool)
         self._memory.read("instructions", tool.description)
-        if outcomes and self._chance(0.55):
+        if self._chance(0.15) and (neglected := self._memory.records.neglected(tool.name, shape)):
+            args = self._args_about(shape, *neglected)
+        elif outcomes and self._chance(0.55):
             kept = outcomes["ok"] if "ok" in outcomes and self._chance(0.6) else rng.choice(list(outcomes.values()))
             args = rng.choice(kept)
             if (limits := list(self._memory.limits[tool.name])) and self._chance(0.25):
@@ -197,6 +140,11 @@ class WorstModel:
         else:
             args = self._arguments().make(shape)
         return args if isinstance(args, dict) else {}
+
+    def _args_about(self, shape: Shape, name: str, record_id: str) -> Any:
+        details = self._memory.records.details.get(record_id)
+        args = (Arguments(self._rng, self._memory.known, details) if details else self._arguments()).make(shape)
+        return args | {name: record_id} if isinstance(args, dict) else args
 
     def _functions(self, tool: t.ToolSpec) -> list[Tool]:
         """A program is only ever calls of the sandbox's tools. Random text is never run as code or as a command."""
