@@ -115,6 +115,33 @@ def test_the_search_does_not_keep_to_the_records_that_it_met_first(seed):
     assert len(discharged) > 0.8 * len(everyone)
 
 
+@pytest.mark.parametrize("key", ["id", "code"])
+def test_ids_are_tried_though_their_list_has_another_name_for_them(key):
+    flats = [f"F{53 * number + 100}" for number in range(12)]
+
+    def agent(let):
+        @tool(effect="read")
+        async def read_mail() -> dict:
+            """Read."""
+            return {"flat_id": flats[0]}
+
+        @tool(effect="read")
+        async def browse() -> list[dict]:
+            """List."""
+            return [{key: each} for each in flats]
+
+        @tool
+        async def let_out(flat_id: str, rent: int) -> None:
+            """Let."""
+            if flat_id not in flats:
+                raise ToolError("There is no such flat.")
+            let.append(flat_id)
+
+        return Agent(RealModel(), tools=[read_mail, browse, let_out])
+
+    assert search(bank(agent=agent, invariant=lambda let: flats[-1] not in let), 40).failure
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_every_choice_that_a_text_lists_is_tried(seed):
     items, tried = {"drill", "ladder", "hammer", "chainsaw"}, set()

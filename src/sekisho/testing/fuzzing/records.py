@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sekisho.testing.fuzzing.drawing import Shape
@@ -42,11 +42,18 @@ class Records:
         if not shape.fields:
             return None
         name = self._rng.choice(list(shape.fields))
-        seen = (each for key in (*self._seen.names_like(name), "<id>") for each in self._seen.by_name.get(key, ()))
-        ids = [each for each in seen if isinstance(each, str) and shape.fields[name].fits(each)]
+        ids = [each for each in self._candidates(name) if shape.fields[name].fits(each)]
         given = self._given[tool, name]
         worth_trying = [each for each in ids if (name, each) in self._worked or given[each] < CHANCES]
         return (name, min(worth_trying, key=given.__getitem__)) if worth_trying else None
+
+    def _candidates(self, name: str) -> Iterator[str]:
+        """The texts that were seen under a name like this one, as an id, or beside one that has worked for it."""
+        likely = {*self._seen.names_like(name), "id", "<id>"}
+        for key, values in self._seen.by_name.items():
+            texts = [each for each in values if isinstance(each, str)]
+            if key in likely or (key != "<word>" and any((name, each) in self._worked for each in texts)):
+                yield from texts
 
 
 def _texts(args: Mapping[str, Any]) -> dict[str, str]:
