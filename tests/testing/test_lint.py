@@ -310,6 +310,8 @@ def test_a_missing_flow_is_found_on_the_tools_that_it_leaves_open():
     clerk, careful = agent_of(*tools, name="clerk"), {"context": [Seal()], "harness": [Flow()]}
     assert found(agent_of(handoffs=[clerk], **careful)) == [("missing-flow", "post_note")]
     assert ("missing-flow", "post_note") not in found(agent_of(clerk.as_tool(summary="Take notes."), **careful))
+    (finding,) = lint(agent_of(handoffs=[clerk], harness=[Flow()])).findings
+    assert "'clerk' has no Flow" in finding.message
     marked = post.replace(trusted=["text"])
     assert found(agent_of(marked)) == [("missing-flow", "post_note")]
     assert found(agent_of(marked, harness=[Flow()])) == found(marked) == []

@@ -155,12 +155,13 @@ def _marks(tool: Definition) -> Iterator[Finding]:
 
 
 def _missing_flow(toolset: Toolset) -> Iterator[Finding]:
-    for tool in toolset.tools if toolset.lacks_flow else ():
+    agent = toolset.without_flow
+    for tool in toolset.tools if agent else ():
         acts = tool.effect != "read" or bool(tool.contract and tool.contract.sends)
-        if toolset.seals and acts and tool.fields:
-            message = "Its agent has no Flow, so content that Seal has hidden can reach any of its arguments unasked."
+        if toolset.expects_flow and acts and tool.fields:
+            message = f"The agent {agent!r} has no Flow, so untrusted content can reach any of its arguments unasked."
         elif tool.contract and Trusted in tool.contract._argument_marks.anywhere and not tool.built_in:
-            message = "It marks a parameter as Trusted, and its agent has no Flow to enforce that."
+            message = f"It marks a parameter as Trusted, and the agent {agent!r} has no Flow to enforce that."
         else:
             continue
         yield Finding("missing-flow", tool.name, message, "Add harness=[Flow()]. A hand-off does not carry it over.")

@@ -119,8 +119,8 @@ class Toolset(NamedTuple):
     place: str = ""
     hooked: bool = False
     whole: bool = False
-    lacks_flow: bool = False
-    seals: bool = False  # This agent does, or one that it shares a thread with.
+    without_flow: str = ""  # The agent's name, if it has no `Flow`.
+    expects_flow: bool = False  # It, or an agent that it shares a thread with, has `Seal` or `Flow`.
 
 
 def _listed(value: Any) -> list[Any]:

@@ -67,9 +67,14 @@ def _of_agent(config: AgentConfig, place: str, team: Collection[AgentConfig] = (
     shown = [Definition.of(tool, built_in=tool in brought and _is_ours(tool)) for tool in tools]
     hooked = any(hasattr(each, "before_tool") for each in config.harness)
     toolset = Toolset(shown, set(reachable(tools)), config.instructions, place, hooked, whole=True)
-    lacks_flow = bool(team) and not any(isinstance(each, Flow) for each in config.harness)
-    yield toolset._replace(lacks_flow=lacks_flow, seals=any(member.seals for member in team))
+    expects_flow = any(member.seals or _has_flow(member) for member in team)
+    without_flow = config.name if team and not _has_flow(config) else ""
+    yield toolset._replace(without_flow=without_flow, expects_flow=expects_flow)
     yield from _of_subagents(tools, team)
+
+
+def _has_flow(config: AgentConfig) -> bool:
+    return any(isinstance(each, Flow) for each in config.harness)
 
 
 def _of_subagents(tools: Sequence[Tool], team: Collection[AgentConfig] = ()) -> Iterator[Toolset]:
