@@ -155,7 +155,7 @@ def test_a_request_that_is_refused_for_its_bytes_loses_old_images_and_no_text(se
 def test_a_prompt_whose_own_images_are_too_many_bytes_is_an_error_and_the_thread_goes_on(server):
     agent = Agent(server.model())
     server.will(failure(413, "Request Entity Too Large"))
-    with pytest.raises(ContextLengthError):
+    with pytest.raises(ContextLengthError, match=r"It had shot.png. Send a new prompt with fewer"):
         agent.run("Look.", files=[photo := image(300, 300, compress_level=0)], thread="t")
     assert agent.run("Never mind.", thread="t").output == "OK"
     assert len(server.bodies) == 2 and not sent(server, photo)

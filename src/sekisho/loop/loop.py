@@ -58,10 +58,12 @@ async def _ask(scope: AgentScope) -> Reply:
     while True:
         try:
             return await exchange(scope, model, request)
-        except ContextLengthError:  # The transcript now says so, which makes the next view smaller if it can be.
+        except ContextLengthError as error:  # The transcript now says so, which may make the next view smaller.
             refused = request.messages
             model, request = await next_request(scope)
             if not any(size(request.messages) < size(refused) for size in (sizes.tokens, sizes.file_bytes)):
+                if names := [file.name for message in refused for file in sizes.sent_files(message)]:
+                    error.add_note(f"It had {', '.join(names)}. Send a new prompt with fewer or smaller files.")
                 raise
 
 
