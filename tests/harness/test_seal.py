@@ -385,7 +385,7 @@ def test_a_workflow_that_fails_does_not_list_sealed_arguments_and_its_steps_are_
     paused = agent.run("Go.")
     assert not sent
     answer_all(agent, paused)
-    assert "did happen:\n- send (its arguments hold sealed content)" in last(agent)
+    assert "did happen:\n- send (its arguments may hold sealed content)" in last(agent)
     assert not saw(agent.model)
 
 
@@ -411,7 +411,7 @@ def test_nor_does_one_that_is_abandoned_before_the_thread_has_sealed_anything(ro
     if how == "a crash":
         agent = after_a_crash(agent, run_id, inside="pay")
     agent.run("Never mind.", thread="t")
-    assert "- note (its arguments hold sealed content)" in told(agent)
+    assert "- note (its arguments may hold sealed content)" in told(agent)
     assert not saw(agent.model)
 
 

@@ -7,7 +7,7 @@ import httpx2
 import pytest
 from pydantic import BaseModel, Field
 
-from sekisho import Agent, Approve, Budget, Context, RunAgain, TookEffect, ToolError, tool
+from sekisho import Agent, Approve, Budget, Context, Reject, RunAgain, TookEffect, ToolError, tool
 from sekisho.models import ModelError
 from sekisho.testing import ScriptedModel, call, replay
 from tests.checks import results, statuses
@@ -132,10 +132,58 @@ def test_a_step_that_never_gets_the_same_arguments_fails_instead_of_asking_for_e
     agent = agent_with([settle], call("settle"), harness=[watch])
     doubt = answer_all(agent, agent.run("Go."))
     assert ("uncertain", "pay") in asked(doubt)
-    result = answer_all(agent, doubt, answer)
+    result = answer_all(agent, answer_all(agent, doubt, answer), answer)
     assert (result.status, paid) == ("done", [1])
     assert "other arguments each time" in told(agent) and told(agent).count("- pay") == 1
     assert [each.args for each in counted if each.name == "pay"] == [{"amount": 1}]
+
+
+@pytest.mark.parametrize("answer", [Approve(), Reject()])
+@pytest.mark.parametrize("asker", ["its guard", "its tool"])
+def test_so_does_one_that_needs_approval_and_the_earlier_steps_are_undone(answer, asker):
+    pay, clock = payer(paid := []), itertools.count(1)
+
+    @tool(effect="read")
+    def sign(at: int, ctx: Context) -> None:
+        """Sign."""
+        ctx.require_approval("Sure?")
+
+    if asker == "its guard":
+        sign.guard(lambda ctx: ctx.require_approval("Sure?"))
+
+    @tool(effect="workflow")
+    async def settle(ctx: Context) -> None:
+        """Settle."""
+        await ctx.call(pay, amount=5)
+        ctx.compensate(pay, amount=-5)
+        await ctx.call(sign, at=next(clock))
+
+    agent = agent_with([settle], call("settle"))
+    result = answer_all(agent, answer_all(agent, agent.run("Go."), answer), answer)
+    assert (result.status, paid) == ("done", [5, -5])
+    assert "other arguments each time" in told(agent)
+
+
+def test_branches_that_take_turns_are_not_mistaken_for_that():
+    pay = payer(paid := [], ask="Sure?")
+
+    @tool(effect="workflow")
+    async def pay_all(ctx: Context) -> None:
+        """Pay all."""
+        turn = asyncio.Lock()
+
+        async def branch(first):
+            async with turn:
+                for amount in range(first, first + 3):
+                    await ctx.call(pay, amount=amount)
+
+        await asyncio.gather(*map(branch, (10, 20, 30)), return_exceptions=True)
+
+    result = (agent := agent_with([pay_all], call("pay_all"))).run("Go.")
+    while result.pending:
+        answers = {each.id: RunAgain() if each.kind == "uncertain" else Approve() for each in result.pending}
+        result = agent.resume(result.run_id, answers)
+    assert sorted(paid) == [10, 11, 12, 20, 21, 22, 30, 31, 32]
 
 
 def test_a_tool_that_empties_its_argument_cannot_shrink_a_total():

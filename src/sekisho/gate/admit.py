@@ -9,7 +9,7 @@ from sekisho.gate import recovery
 from sekisho.gate.call import GatedCall
 from sekisho.gate.deliver import deliver_confirmed
 from sekisho.gate.judge import judge
-from sekisho.gate.outcome import Allowed, Held, Judgement, LeftWaiting, Outcome, Refused, record
+from sekisho.gate.outcome import Allowed, Held, Invalid, Judgement, LeftWaiting, Outcome, Refused, record
 from sekisho.run import questions
 from sekisho.run.calls import Question
 from sekisho.run.run import Paused, log, pending_of
@@ -75,6 +75,8 @@ def _unless_repeat(call: GatedCall, judgement: Judgement) -> Outcome:
     is_new = ledger.waiting and call.from_model and not (call.state.called or call.state.questions)
     if is_new and isinstance(judgement, Allowed | Held) and is_waiting(ledger, call.asked, call.shown):
         return LeftWaiting(["The same call was made before."])
+    if isinstance(judgement, Allowed | Held) and recovery.is_never_the_same(call):
+        return Invalid(recovery.NEVER_THE_SAME.format(call.tool.name))
     return recovery.unless_repeat(call) if isinstance(judgement, Allowed) else judgement
 
 

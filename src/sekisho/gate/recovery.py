@@ -18,8 +18,8 @@ from sekisho.transcript import Decision
 
 STILL_RUNNING = "It timed out or was cancelled, and is still running in this process."
 NEVER_THE_SAME = (
-    "{} was not called. Its caller gives it other arguments each time that it goes on after a pause, so no answer can "
-    "settle it. Use no clock and nothing random in a step's arguments, or get those values from an earlier step."
+    "{} was not called this time. Its caller gives it other arguments each time that it goes on after a pause, so no "
+    "answer can settle it. Use no clock and nothing random in a step's arguments, or get those from an earlier step."
 )
 
 # Threads cannot be stopped. These are the idempotency keys of writes whose thread was given up on and still runs.
@@ -98,10 +98,7 @@ def unless_repeat(call: GatedCall) -> Outcome:
     if call.scope.ledger.unresolved_like(shown):
         reason = "The same call was interrupted earlier in this thread, and may have taken effect then."
         return Held([uncertain(reason)])
-    namesakes = [step for step in call.caller.earlier_steps.values() if step.call.name == shown.name]
-    if any(map(_was_settled_in_vain, namesakes)):
-        return Invalid(NEVER_THE_SAME.format(shown.name))
-    for step in namesakes:
+    for step in _not_come_back_to(call):
         if step.called and step.called.effect != "read":
             reason = (
                 f"Before it was interrupted, the calling tool made this step with other arguments ({step.call.args}). "
@@ -111,9 +108,23 @@ def unless_repeat(call: GatedCall) -> Outcome:
     return Allowed()
 
 
-def _was_settled_in_vain(step: CallState) -> bool:
-    """Someone has said whether it repeats an earlier write, and its caller has not come back with those arguments."""
-    return not step.called and any(each.decision and each.verdict.kind == "uncertain" for each in step.questions)
+def is_never_the_same(call: GatedCall) -> bool:
+    """Whether a new step stands in for others that people answered in vain, so that asking again would never end."""
+    if not call.caller.earlier_steps or call.state.called or call.state.questions:
+        return False
+    answered = [step for step in _not_come_back_to(call) if _is_answered(step)]
+    # Parallel branches may just be on their way to their steps, unless a whole attempt has passed one by for another.
+    return bool(answered) and min(step.answered_in for step in answered) < max(step.made_in for step in answered)
+
+
+def _not_come_back_to(call: GatedCall) -> list[CallState]:
+    """The steps of the same tool that an earlier attempt of the caller asked for, and this one has not."""
+    return [step for step in call.caller.earlier_steps.values() if step.call.name == call.tool.name]
+
+
+def _is_answered(step: CallState) -> bool:
+    is_still_asking = any(each.open_questions for each in (step, *step.descendants()))
+    return step.answered_in > 0 and not step.result and not is_still_asking
 
 
 def _context(call: GatedCall) -> RuleContext:

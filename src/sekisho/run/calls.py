@@ -99,6 +99,9 @@ class CallState:
     started_at: int = 0  # Where its first `Called` and its result stand in the transcript.
     ended_at: int = 0
     origins: tuple[Origin, ...] = ()  # Of the sealed values in its arguments.
+    attempts: int = 0  # How often its tool has been entered.
+    made_in: int = 0  # Which of its caller's attempts first asked for it.
+    answered_in: int = 0  # And which was the latest when a question about it, or inside it, was last answered.
     is_repeat: bool = False  # It never ran, because an earlier step that is counted already had done its work.
 
     @property
@@ -160,7 +163,7 @@ class CallState:
 
     def start(self, called: Called, position: int) -> None:
         self.call, self.called, self.edit = called.call, called, None
-        self.started_at = self.started_at or position
+        self.started_at, self.attempts = self.started_at or position, self.attempts + 1
         self.happen("write" if called.effect == "write" else "run")
         self._close_questions()
 

@@ -175,6 +175,7 @@ class Ledger:
             self.calls[call.id] = self.open[call.id] = CallState(call, parent, from_model)
             if parent in self.calls:
                 self.calls[parent].children.append(self.calls[call.id])
+                self.calls[call.id].made_in = self.calls[parent].attempts
         return self.calls[call.id]
 
     # Runs and sub-agents
@@ -322,6 +323,9 @@ class Ledger:
 
     def _on_decision(self, entry: t.Decision) -> None:
         state, question = self.asker(entry.call_id), self.questions[entry.question or entry.call_id]
+        step = state
+        while caller := self.calls.get(step.parent):
+            step.answered_in, step = caller.attempts, caller
         if state.phase == "duplicate":  # The answer is about the earlier write. From here on, this call stands for it.
             state.is_repeat = entry.answer and not self.unresolved_like(question.call)
             for earlier in self.unresolved_like(question.call):

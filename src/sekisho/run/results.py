@@ -75,7 +75,7 @@ def confirmed_result(state: CallState) -> ToolResult:
 def _named(run: Run, result: ToolResult, state: CallState) -> str:
     """A call with its arguments, unless those may hold what is sealed from the model that gets this result."""
     is_hidden = (result.sealing or run.ledger.seals) and run.ledger.labels.in_arguments(state.call.id)
-    return f"{state.call.name} {'(its arguments hold sealed content)' if is_hidden else _as_text(state.call.args)}"
+    return f"{state.call.name} {'(its arguments may hold sealed content)' if is_hidden else _as_text(state.call.args)}"
 
 
 def _remarks(state: CallState, result: ToolResult, named: Callable[[CallState], str]) -> Iterator[str]:
