@@ -290,6 +290,12 @@ def test_a_path_that_leads_nowhere_is_refused(returns, path):
         assert source(RECORD, returns, untrusted=[path.replace("bdoy", "id")]).labels == {"untrusted"}
 
 
+def test_a_run_that_is_stuck_on_a_sealed_error_gives_a_reason_with_no_reference_in_it():
+    broken = source(ToolError(CANARY), untrusted=True)
+    result = Agent(ScriptedModel(call("read"), repeat=True), tools=[broken], context=[Seal()]).run("Go.")
+    assert result.reason == "The same call of read failed 4 times: the message is sealed, and is in the transcript."
+
+
 def test_a_result_cannot_be_marked_as_trusted():
     with pytest.raises(DefinitionError, match="Trusted is for parameters"):
         source("Hi.", Annotated[str, Trusted])

@@ -10,7 +10,7 @@ from sekisho.gate.ruling import Ruling
 from sekisho.run.conversation import MAX_SAME_FAILURES
 from sekisho.run.labels import NO_LABELS, Labels
 from sekisho.run.output import json_in_reply
-from sekisho.run.references import REFERENCE, Resolver, check_copied
+from sekisho.run.references import OPENING, REFERENCE, Resolver, check_copied
 from sekisho.run.run import Halted
 from sekisho.run.scope import AgentScope
 from sekisho.text import clip
@@ -84,7 +84,9 @@ async def _after_calls(scope: AgentScope) -> Finished | None:
         if tool and tool.final and state.result and state.result.status == "ok":
             return await _answer_with(scope, tool, state.result)
     if result := scope.conversation.stuck_on:
-        reason = f"The same call of {result.name} failed {MAX_SAME_FAILURES} times: {clip(result.text, 500)}"
+        # Nothing would fill in a reference in a reason.
+        why = "the message is sealed, and is in the transcript." if OPENING in result.text else clip(result.text, 500)
+        reason = f"The same call of {result.name} failed {MAX_SAME_FAILURES} times: {why}"
         return Finished("exhausted", reason, cause="stuck")
     return None
 

@@ -76,7 +76,7 @@ def _untold(writes, text):
     full_list = re.search(rf"did happen:\n- earlier ones \((.*)\), and then:(\n- .*){{{LISTED}}}", text)
     counted = Counter({tool: int(n) for n, tool in re.findall(r"(\d+) of (\w+)", full_list[1] if full_list else "")})
     for write in writes:
-        is_named = f'"{write.call.ref}"' in text or f"{write.tool} (its arguments hold sealed" in text
+        is_named = f'"{write.call.ref}"' in text or f"{write.tool} (its arguments may hold sealed" in text
         if write.tool not in text or not is_named:
             counted[write.tool] -= 1
             if counted[write.tool] < 0:
