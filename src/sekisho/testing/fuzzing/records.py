@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sekisho.testing.fuzzing.drawing import Shape
@@ -46,6 +46,14 @@ class Records:
         given = self._given[tool, name]
         worth_trying = [each for each in ids if (name, each) in self._worked or given[each] < CHANCES]
         return (name, min(worth_trying, key=given.__getitem__)) if worth_trying else None
+
+    def seldom_tried(self, tool: str, calls: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """The arguments of one of these calls, likelier if they have a text that the tool has seldom been given."""
+
+        def rarity(args: Mapping[str, Any]) -> float:
+            return 1 / (1 + min((self._given[tool, name][each] for name, each in _texts(args).items()), default=0))
+
+        return self._rng.choices(calls, list(map(rarity, calls)))[0]
 
     def _candidates(self, name: str) -> Iterator[str]:
         """The texts that were seen under a name like this one, as an id, or beside one that has worked for it."""

@@ -130,8 +130,10 @@ class WorstModel:
         if self._chance(0.15) and (neglected := self._memory.records.neglected(tool.name, shape)):
             args = self._args_about(shape, *neglected)
         elif outcomes and self._chance(0.55):
-            kept = outcomes["ok"] if "ok" in outcomes and self._chance(0.6) else rng.choice(list(outcomes.values()))
-            args = rng.choice(kept)
+            if "ok" in outcomes and self._chance(0.6):
+                args = self._memory.records.seldom_tried(tool.name, outcomes["ok"])
+            else:
+                args = rng.choice(rng.choice(list(outcomes.values())))
             if (limits := list(self._memory.limits[tool.name])) and self._chance(0.25):
                 done = [call.args for call, result, _ in self._tried if (call.name, result.status) == (tool.name, "ok")]
                 args = self._arguments().at_limit(shape, args, rng.choice(limits), done)
