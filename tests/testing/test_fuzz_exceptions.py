@@ -87,7 +87,12 @@ def test_what_a_tool_raises_is_listed_once_for_each_place_and_is_no_fault():
 
 
 def test_exceptions_are_reported_beside_a_broken_invariant():
-    report = search(bank(misspelt, invariant=lambda paid: len(paid) < 6))
+    crashes = []
+
+    async def counts(yen: int):
+        crashes.extend([yen] * (yen > 50))
+
+    report = search(bank(counts, misspelt, invariant=lambda paid: not (paid and crashes)))
     assert report.failure and str(report).endswith(report.test) and "pay.misspelt raised" in str(report)
 
 
