@@ -36,6 +36,7 @@ async def _loop(scope: AgentScope) -> Finished:
         if reply.calls:
             await _save_reply(scope, reply)
             await pass_reply(scope, reply)
+            await scope.run.save()  # Refusals too, or a crash could undo what their rules disabled.
         scope.check()
         if finished := await conclude(scope, reply):
             return finished
