@@ -479,11 +479,13 @@ class StateChange(Entry, frozen=True):
 class Labelled(Entry, frozen=True):
     """The call or agent under `parent` has read labelled content that did not come as a result, such as state.
 
-    With `origins`, it says that sealed values were put into the call's arguments.
+    With `origins`, it says that sealed values were put into the call's arguments. With `rewritten`, a rule has read the
+    content, and has changed the arguments of a call that is about to be entered again.
     """
 
     labels: tuple[Label, ...]
     origins: tuple[Origin, ...] = ()
+    rewritten: bool = False
 
 
 class Disabled(Entry, frozen=True):

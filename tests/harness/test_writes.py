@@ -100,6 +100,28 @@ def test_a_call_that_is_edited_into_a_repeat_is_held():
     assert paid == [9]
 
 
+@pytest.mark.parametrize(("answer", "effects"), [(TookEffect(), [9]), (RunAgain(), [9, 9])])
+def test_so_is_one_that_is_edited_in_answer_to_its_own_tool(answer, effects):
+    paid, counted = [], []
+
+    @tool
+    def pay(amount: int, ctx: Context) -> None:
+        """Pay."""
+        ctx.require_approval("Sure?")
+        paid.append(amount)
+        if not counted:
+            counted.append(None)
+            raise LOST
+
+    watch = rules(before_finish=lambda output, ctx: counted.extend(each.args for each in ctx.calls))
+    agent = agent_with([pay], PAY, call("pay", amount=1), harness=[watch])
+    answer_all(agent, agent.run("Pay.", thread="t"))
+    doubt = answer_all(agent, agent.run("Again.", thread="t"), Approve(args={"amount": 9}))
+    assert asked(doubt) == DOUBT and paid == [9]
+    assert answer_all(agent, doubt, answer).status == "done" and paid == effects
+    assert counted[1:] == [{"amount": 9}]
+
+
 def test_an_uncertain_write_counts_towards_a_total():
     pay = payer(paid := [], LOST)
     pay.guard(lambda amount, ctx: amount + sum(each.args["amount"] for each in ctx.calls) <= 100)

@@ -88,7 +88,29 @@ def test_no_seed_has_a_violation(first):
 
 @pytest.mark.parametrize(
     "seed",
-    [655, 801, 946, 1267, 2236, 2648, 3223, 4262, 4606, 5178, 5610, 6159, 6182, 7170, 7270, 8767, 10784, 40084, 61846],
+    [
+        655,
+        801,
+        946,
+        1267,
+        2236,
+        2648,
+        3223,
+        4262,
+        4606,
+        5178,
+        5610,
+        6159,
+        6182,
+        7170,
+        7270,
+        8767,
+        10784,
+        40084,
+        61846,
+        70664,
+        71197,
+    ],
 )
 def test_nor_has_any_of_the_rare_seeds_that_found_a_fault(seed):
     assert not simulate(generate(seed)).violations

@@ -112,8 +112,8 @@ class RuleContext(Context[Any, Any]):
     def _labels_read(self) -> frozenset[Label]:
         ledger = self.ruling.ledger
         labels = ledger.labels.reaching(self.caller.parent)
-        if self.about:
-            labels |= ledger.labels.read_by(self.about.id)
+        if self.about:  # A call that is entered again is judged as it was the first time.
+            labels |= (ledger.labels.given_to if self.ruling.is_before_call else ledger.labels.read_by)(self.about.id)
         return labels | ledger.labels.in_files if self._tool and self._tool._touches_files else labels
 
     @property

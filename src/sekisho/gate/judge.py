@@ -21,7 +21,7 @@ from sekisho.run.run import log
 from sekisho.run.state import StateError
 from sekisho.text import clip
 from sekisho.tools.marks import Grounded
-from sekisho.transcript import Call, Verdict
+from sekisho.transcript import Call, Labelled, Verdict
 
 MAX_REWRITES = 8
 CHANGED_STATE = "A guard or before_tool hook changed the state. They may run twice, so do that in after_tool."
@@ -104,7 +104,7 @@ def _take_edit(call: GatedCall, approval: Question) -> Held | None:
 
 async def _ask_rules(call: GatedCall) -> Ruling:
     """Ask every hook and guard, starting over whenever the call is rewritten. No verdict is ever dropped."""
-    ruling = Ruling(call.scope.ledger)
+    ruling = Ruling(call.scope.ledger, is_before_call=True)
     for _ in range(MAX_REWRITES):
         try:
             if not await _round_rewrites(call, ruling):
@@ -154,7 +154,11 @@ def _take_rewrite(call: GatedCall, args: Mapping[str, Any], read: Labels) -> boo
                 return False
     call.validated = arguments.rewrite(call.tool, before, args)
     if is_changed := call.validated.plain != before.plain:
-        record_labels(call.run, call.id, read)  # Whatever the rule looked at may now be in the arguments.
+        # Whatever the rule looked at may now be in the arguments.
+        if not call.state.called:
+            record_labels(call.run, call.id, read)
+        elif new := read - call.scope.ledger.labels.given_to(call.id):
+            call.run.add(Labelled(tuple(sorted(new)), rewritten=True), call.id)
         if origins := call.state.origins:  # So may a sealed value, in any argument that changed.
             changed = [name for name, value in call.validated.plain.items() if value != before.plain.get(name)]
             record_origins(call.scope, call.id, [each.replace(path=(name,)) for name in changed for each in origins])

@@ -91,14 +91,13 @@ def _objection(judgement: Invalid | Refused | Held) -> str:
 def unless_repeat(call: GatedCall) -> Outcome:
     """Hold an allowed call that may be a second go at a write which has another id."""
     state, shown = call.state, call.shown
-    if state.called:
-        return Uncertain(STILL_RUNNING) if is_still_running(call) else Allowed()
-    if any(question.verdict.kind == "uncertain" for question in state.questions):
-        return Allowed()
-    if call.scope.ledger.unresolved_like(shown):
+    if state.called and is_still_running(call):
+        return Uncertain(STILL_RUNNING)
+    doubted = [question.call.args for question in state.questions if question.verdict.kind == "uncertain"]
+    if call.scope.ledger.unresolved_like(shown) and not state.started_as(shown) and shown.args not in doubted:
         reason = "The same call was interrupted earlier in this thread, and may have taken effect then."
         return Held([uncertain(reason)])
-    for step in _not_come_back_to(call):
+    for step in () if state.called or doubted else _not_come_back_to(call):
         if step.called and step.called.effect != "read":
             reason = (
                 f"Before it was interrupted, the calling tool made this step with other arguments ({step.call.args}). "

@@ -13,15 +13,17 @@ from sekisho.transcript import Verdict
 class Ruling:
     """With `as_of`, the rules see the run as it stood at that position, as they did before a pause or a crash."""
 
-    __slots__ = ("_ledger", "_past", "as_of", "disabled", "drafts", "quoted", "read", "verdicts")
+    __slots__ = ("_ledger", "_past", "as_of", "disabled", "drafts", "is_before_call", "quoted", "read", "verdicts")
 
-    def __init__(self, ledger: Ledger, *, as_of: int | None = None, for_step: bool = False) -> None:
+    def __init__(
+        self, ledger: Ledger, *, as_of: int | None = None, for_step: bool = False, is_before_call: bool = False
+    ) -> None:
         self.verdicts: list[Verdict] = []
         self.drafts: dict[tuple[str, Any], Draft] = {}
         self.disabled: set[str] | None = set() if for_step else None  # None where disabling lasts for the run.
         self.read = NO_LABELS  # Of all that the rules looked at.
         self.quoted = NO_LABELS  # Of what was looked at by the rules that then said or replaced something.
-        self.as_of = as_of
+        self.as_of, self.is_before_call = as_of, is_before_call
         self._ledger = ledger
         self._past: Ledger | None = None
 

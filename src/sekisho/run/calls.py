@@ -124,6 +124,10 @@ class CallState:
     def was_edited(self) -> bool:
         return any(question.decision and question.decision.args for question in self.questions)
 
+    def started_as(self, call: Call) -> bool:
+        """A tool that has stopped to ask can be given other arguments by the answer."""
+        return self.called is not None and self.called.call.args == call.args
+
     def copy(self) -> "CallState":
         """Of a call that waits, and so has no steps inside it. A question that is closed never changes again."""
         questions = tuple(replace(each) if each.is_open else each for each in self.questions)
@@ -138,13 +142,14 @@ class CallState:
     def happen(self, event: Event) -> None:
         self.phase = TRANSITIONS[self.phase].get(event, self.phase)
 
-    def ask(self, question: Question) -> None:
+    def ask(self, question: Question, *, is_like_a_lost_write: bool) -> None:
         for earlier in self.open_questions:
             earlier.is_open = earlier.id != question.id  # In format 1, a call's questions all have its id.
         self.questions += (question,)
         self.call, self.edit = question.call, None
         if question.verdict.kind == "uncertain":
-            self.happen("doubt" if self.called else "suspect")
+            is_made_a_repeat = is_like_a_lost_write and not self.in_doubt and not self.started_as(question.call)
+            self.happen("doubt" if self.called and not is_made_a_repeat else "suspect")
         else:
             self.happen("ask")
 

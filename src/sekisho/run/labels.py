@@ -24,6 +24,7 @@ class LabelLedger:
         self.in_files = NO_LABELS
         self._calls = calls
         self._read: dict[str, Labels] = {}  # By parent id.
+        self._given: dict[str, Labels] = {}  # By the id of a call that has started.
         self._in_state: defaultdict[str, dict[str, Labels]] = defaultdict(dict)  # By parent id, then key.
 
     def reaching(self, parent: str) -> Labels:
@@ -36,6 +37,11 @@ class LabelLedger:
     def read_by(self, parent: str) -> Labels:
         """Those of the results and the state that a call or an agent has itself read."""
         return self._read.get(parent, NO_LABELS)
+
+    def given_to(self, call_id: str) -> Labels:
+        """What rules have put into a call. Unlike `read_by`, it leaves out what its tool has read since it started."""
+        has_started = (state := self._calls.get(call_id)) and state.called
+        return self._given.get(call_id, NO_LABELS) if has_started else self.read_by(call_id)
 
     def of_result(self, state: CallState) -> Labels:
         """A result carries its contract's labels, and those of all that was read to make it."""
@@ -69,6 +75,9 @@ class LabelLedger:
     def note_read(self, parent: str, labels: Iterable[Label]) -> None:
         self._read[parent] = self.read_by(parent).union(labels)
 
+    def note_given(self, call_id: str, labels: Iterable[Label]) -> None:
+        self._given[call_id] = self._given.get(call_id, NO_LABELS).union(labels)
+
     def note_result(self, state: CallState, result: ToolResult) -> None:
         if shown := (result.sealing or result).labels:
             self.note_read(result.parent, shown)
@@ -77,7 +86,9 @@ class LabelLedger:
             self.in_files |= self.reaching(state.call.id)
 
     def note_start(self, state: CallState) -> None:
-        """Sealed content that a program was given stays in its variables, whatever its contract says of files."""
+        if state.attempts == 1 and (read := self.read_by(state.call.id)):
+            self.note_given(state.call.id, read)
+        # Sealed content that a program was given stays in its variables, whatever its contract says of files.
         if state.origins and state.called and state.called.shares_files:
             self.in_files |= _of_origins(state)
 

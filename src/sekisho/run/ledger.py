@@ -239,6 +239,8 @@ class Ledger:
 
     def _on_labelled(self, entry: t.Labelled) -> None:
         self.labels.note_read(entry.parent, entry.labels)
+        if entry.rewritten:
+            self.labels.note_given(entry.parent, entry.labels)
         self.changes += bool(entry.labels)
         if entry.origins:
             state = self.calls[entry.parent]
@@ -318,7 +320,7 @@ class Ledger:
         if entry.kind not in ("deny", "terminate"):
             question = Question(entry.id or entry.call.id, entry.call, entry)  # Format 1 gave questions no ids.
             self.questions[question.id] = question
-            state.ask(question)
+            state.ask(question, is_like_a_lost_write=bool(self.unresolved_like(entry.call)))
             self.changes += state.in_doubt
 
     def _on_decision(self, entry: t.Decision) -> None:
