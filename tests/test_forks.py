@@ -3,15 +3,13 @@
 # ruff: noqa: F811 - the fixtures of other folders are imported
 
 import json
-import ssl
-import subprocess
 import sys
 
 import pytest
 
 from tests.forking import both_ways, has_ended, running, succeeds
 from tests.models.conftest import price_cache, server, shared_server  # noqa: F401
-from tests.models.server import sse
+from tests.models.server import self_signed, sse
 from tests.models.test_faults import chunk
 from tests.sandbox.conftest import eventually, local
 from tests.test_mcp import BARE, listed
@@ -23,12 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and r
 def url(request, server, tmp_path, monkeypatch):
     if request.param == "http":
         return server.url
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    openssl = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run([*openssl.split(), *options], check=True, capture_output=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
+    certificate, context = self_signed(tmp_path)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     return f"https://127.0.0.1:{server.call(server.listen(context))}/v1"
 

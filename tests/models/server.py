@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import ssl
+import subprocess
 import threading
 from dataclasses import dataclass, field
 
@@ -49,6 +51,17 @@ def sse(*events):
 def failure(status, message="No.", code=None, **headers):
     headers = {name.replace("_", "-"): value for name, value in headers.items()}
     return Raw({"error": {"message": message, "code": code}}, status, headers)
+
+
+def self_signed(folder):
+    """A certificate for loopback, and a server's context that presents it."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *options], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    return certificate, context
 
 
 class Server:

@@ -30,7 +30,7 @@ from sekisho.models import (
 )
 from sekisho.models.sse import EventStream
 from sekisho.transcript import Reply, User
-from tests.models.server import FORMATS, KEY, Raw, failure, sse
+from tests.models.server import FORMATS, KEY, Raw, failure, self_signed, sse
 from tests.models.talk import HELLO
 from tests.models.test_faults import chunk, fragment
 from tests.models.turns import WRITERS, Turn
@@ -47,18 +47,6 @@ def waits(monkeypatch):
 
     monkeypatch.setattr(transport.Attempt, "delay", note)
     return noted
-
-
-@pytest.fixture
-def authority(tmp_path):
-    """A certificate for loopback, and a server's context that presents it."""
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run([*command.split(), *options], check=True, capture_output=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
-    return certificate, context
 
 
 @contextlib.asynccontextmanager
@@ -326,8 +314,8 @@ async def test_a_slow_upload_is_progress():
 
 
 @pytest.mark.parametrize("size", [500_000, 2_000_000, 20_000_000])
-async def test_a_connection_on_which_a_request_was_refused_unread_is_not_used_again(authority, monkeypatch, size):
-    certificate, context = authority
+async def test_a_connection_on_which_a_request_was_refused_unread_is_not_used_again(tmp_path, monkeypatch, size):
+    certificate, context = self_signed(tmp_path)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     refused = []
 
@@ -392,8 +380,8 @@ async def test_proxies_come_from_the_environment(server, monkeypatch):
         assert (await server.model().acomplete(HELLO)).text == "OK"
 
 
-async def test_a_private_authority_is_trusted_through_the_environment(server, monkeypatch, authority):
-    certificate, context = authority
+async def test_a_private_authority_is_trusted_through_the_environment(server, monkeypatch, tmp_path):
+    certificate, context = self_signed(tmp_path)
     url = f"https://127.0.0.1:{server.call(server.listen(context))}/v1"
     with pytest.raises(ModelError, match="SSL_CERT_FILE"):
         await server.model(base_url=url).acomplete(HELLO)
