@@ -97,7 +97,9 @@ def unless_repeat(call: GatedCall) -> Outcome:
     if call.scope.ledger.unresolved_like(shown) and not state.started_as(shown) and shown.args not in doubted:
         reason = "The same call was interrupted earlier in this thread, and may have taken effect then."
         return Held([uncertain(reason)])
-    for step in () if state.called or doubted else _not_come_back_to(call):
+    if state.called or doubted:
+        return Allowed()
+    for step in _not_come_back_to(call):
         if step.called and step.called.effect != "read":
             reason = (
                 f"Before it was interrupted, the calling tool made this step with other arguments ({step.call.args}). "
